@@ -1,18 +1,19 @@
 """Reads a request's JSON body, within the limits."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
+import stringzilla
 from starlette.types import Receive
 
 from gateway.config.settings import MIB, LimitSettings
 from gateway.core.errors import BadRequest, TooLarge
-from gateway.core.json import JsonObject, decode, nested_deeper
+from gateway.core.json import JsonObject, nested_deeper
 
 T = TypeVar("T")
-
-_NOT_COUNTED = bytes(byte for byte in range(256) if byte not in b",[{")
+Decoder = Callable[[bytes], Any]
 
 
 class ClientLeft(Exception):
@@ -40,14 +41,16 @@ async def read_body(receive: Receive, declared_length: bytes, limits: LimitSetti
     return b"".join(pieces)
 
 
-async def parse_body(body: bytes, limits: LimitSettings) -> JsonObject:
-    return await asyncio.to_thread(_parse, body, limits) if len(body) > MIB else _parse(body, limits)
+async def parse_body(body: bytes, decode: Decoder, limits: LimitSettings) -> JsonObject:
+    if len(body) > MIB:
+        return await asyncio.to_thread(_parse, body, decode, limits)
+    return _parse(body, decode, limits)
 
 
 def checked(value: Any, shape: type[T]) -> T:
     """`value` as that type, or a 400 that says where it differs."""
     try:
-        return msgspec.convert(value, shape)
+        return msgspec.convert(value, shape, from_attributes=True)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
         param = place.rstrip("`") or None
@@ -64,9 +67,9 @@ def check_length(messages: object, limits: LimitSettings) -> None:
         raise TooLarge(message, code="request_too_large")
 
 
-def _parse(body: bytes, limits: LimitSettings) -> JsonObject:
+def _parse(body: bytes, decode: Decoder, limits: LimitSettings) -> JsonObject:
     # Millions of tiny values take seconds and gigabytes to decode, so they are counted first.
-    if len(body) > limits.request_values and len(body.translate(None, _NOT_COUNTED)) > limits.request_values:
+    if len(body) > limits.request_values and stringzilla.count_byteset(body, b",[{") > limits.request_values:
         message = f"The request has more than {limits.request_values} values (limits.request_values)."
         raise TooLarge(message, code="request_too_large")
     try:

@@ -1,16 +1,17 @@
 """`/v1/chat/completions`: a turn, rendered as one completion or as a stream of chunks."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Annotated, Any
 
-from msgspec import Meta, Raw, Struct, ValidationError
+from msgspec import Meta, Struct
 
 from gateway.api.body import check_length, checked
 from gateway.api.http import EventStream, Http
+from gateway.api.unread import decode_chat
 from gateway.core.chat import Choice, Delta, text_of
 from gateway.core.errors import GatewayError
-from gateway.core.json import JsonObject, decode, encode
+from gateway.core.json import JsonObject, encode
 from gateway.core.records import RequestRecord
 from gateway.turn.events import PARAGRAPH, Event, Finished, Waiting
 from gateway.turn.request import TurnRequest
@@ -18,8 +19,6 @@ from gateway.turn.turn import Turn
 from gateway.turn.visit import Visit
 
 KEEP_ALIVE = b": waiting\n\n"
-_WORTH_KEEPING = 4096
-"""From this size on, finding the messages' bytes in a body is cheaper than encoding the messages again."""
 
 
 class _Message(Struct, gc=False):
@@ -41,22 +40,15 @@ class _Body(Struct):
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
 
 
-class _Verbatim(Struct):
-    messages: list[Raw]
-
-
 async def create_completion(visit: Visit, http: Http) -> JsonObject | EventStream:
     http.add_headers(await visit.admit())
-    fields = await http.json()
+    fields = await http.json(decode_chat)
     check_length(fields.get("messages"), visit.edition.settings.limits)
     body = checked(fields, _Body)
     messages = fields.pop("messages")
     for name in "model", "stream", "stream_options":
         fields.pop(name, None)
     request = TurnRequest(model=body.model, messages=messages, fields=fields, stream=bool(body.stream))
-    if len(http.body) > _WORTH_KEEPING:
-        with suppress(ValidationError):  # The body has `messages` twice, and only the last was checked.
-            request.verbatim = decode(http.body, type=_Verbatim).messages
     turn = Turn(visit, request, http.retry())
     if not request.stream:
         return completion(await turn.result(), visit.record)

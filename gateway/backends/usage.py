@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gateway.core.chat import Choice, Message, RoundRequest, Said, text_of
+from gateway.core.chat import Choice, Message, RoundRequest, fields_of, text_of
 from gateway.core.json import JsonObject, as_text
 
 _CHARACTERS_PER_TOKEN = 4
@@ -39,6 +39,6 @@ def estimate_output(choices: list[Choice]) -> int:
 
 
 def _text(message: Message) -> str:
-    fields = message.wire() if isinstance(message, Said) else message
+    fields = fields_of(message)
     others = (fields.get(name) or "" for name in ("tool_calls", "reasoning_content", "reasoning", "refusal"))
     return text_of(fields.get("content")) + "".join(map(as_text, others))

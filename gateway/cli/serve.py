@@ -19,6 +19,7 @@ from uvicorn.supervisors import Multiprocess
 from gateway.app import Gateway
 from gateway.cli import options
 from gateway.config.load import Config, load_config
+from gateway.config.settings import MIB
 from gateway.core.errors import ConfigError, Fault
 from gateway.telemetry.logs import configure_logging
 from gateway.telemetry.workers import shared_metrics
@@ -91,6 +92,8 @@ def _settled(gateway: Gateway) -> ASGIApp:
     """Fit the process to serving."""
     gc.freeze()  # What was loaded stays, so the collector need not visit it again and again.
     gc.set_threshold(20_000)
+    # Once it has freed a block this large, glibc reuses the memory of long requests and stops remapping it.
+    bytes(16 * MIB)
     # Uvicorn tells an app of a stop only after its last request has ended.
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, partial(_stop, gateway, signal.getsignal(number)))

@@ -1,11 +1,10 @@
 """A conversation in the shape of Chat Completions, which is the gateway's inner language."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gateway.core.json import JsonObject
+from gateway.core.json import JsonObject, decode
 
 
 class ToolCall(Struct, omit_defaults=True):
@@ -49,7 +48,19 @@ class Said(Struct, omit_defaults=True):
         return message
 
 
-Message = JsonObject | Said
+class Unread(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
+    """A client's message that is only a text, which is still the JSON that came."""
+
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Raw
+
+    def wire(self) -> JsonObject:
+        return {"role": self.role, "content": decode(self.content)}
+
+
+Sent = JsonObject | Unread
+"""A client's message. It has a `role`, which is text."""
+Message = Sent | Said
 
 
 class Choice(Struct):
@@ -89,8 +100,14 @@ class RoundRequest(Struct):
     `tools` may be, or hold, `msgspec.Raw`: JSON that was encoded ahead of time.
     """
     stream: bool
-    verbatim: Mapping[int, Raw] = {}
-    """The client's own bytes for messages, by the `id` of each, so that those need no encoding."""
+
+
+def fields_of(message: Message) -> JsonObject:
+    return message if isinstance(message, dict) else message.wire()
+
+
+def role_of(message: Sent) -> str:
+    return message.role if isinstance(message, Unread) else message["role"]
 
 
 def text_of(content: object) -> str:

@@ -1,5 +1,6 @@
 """JSON values, and the questions that several packages ask about them."""
 
+import gc
 import hashlib
 from typing import Any
 
@@ -28,14 +29,8 @@ def digest(value: object) -> str:
 
 def nested_deeper(value: object, limit: int) -> bool:
     """Whether more than `limit` arrays and objects lie one inside another."""
-    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    level = [value]
     for _ in range(limit):
-        if not level:
+        if not (level := gc.get_referents(*level)):  # All that they hold, without a loop in Python.
             return False
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
-    return bool(level)
+    return any(isinstance(each, dict | list) for each in level)

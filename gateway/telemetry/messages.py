@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.core.chat import Message, Reply, Said, text_of
+from gateway.core.chat import Message, Reply, fields_of, text_of
 from gateway.core.json import JsonObject, as_text, decode, encode, nested_deeper
 from gateway.core.masking import Mask
 from gateway.core.records import RoundRecord
@@ -42,7 +42,7 @@ def _newest(backwards: Iterator[JsonObject]) -> list[JsonObject]:
 
 
 def _message(message: Message) -> JsonObject:
-    fields = message.wire(extra=False) if isinstance(message, Said) else message
+    fields = fields_of(message)
     role, text, calls = fields.get("role"), text_of(fields.get("content")), fields.get("tool_calls")
     if role == "tool":
         result = {"type": "tool_call_response", "id": fields.get("tool_call_id"), "response": _parsed(text)}

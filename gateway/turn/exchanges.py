@@ -1,18 +1,23 @@
-"""Recognises, in the history that a client sends, the turns that the gateway has served."""
+"""Recognises, in the history that a client sends, the turns that the gateway has served.
 
-from codecs import utf_16_le_encode
+An exchange's key is a hash of the JSON for its two texts, so an `Unread` text is hashed as it came. Keys are
+only ever compared within one user's data, so a fast hash is enough.
+"""
 
-from msgspec import Struct
-from xxhash import xxh3_64_intdigest
+import re
+from collections.abc import Iterator
+
+from msgspec import Raw
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from gateway.calls.question import code_at_end
-from gateway.core.chat import text_of
-from gateway.core.json import JsonObject
+from gateway.core.chat import Sent, Unread, fields_of, text_of
+from gateway.core.json import JsonObject, encode
 from gateway.core.user import Caller
 from gateway.turn.replies import last_line_of
 
 INSTRUCTIONS = ("system", "developer")
-_KEY_LENGTH = 16
+_BLANKS = " \t\r\n"
 _REASONING = (
     ("<think>", "</think>"),
     ("<thinking>", "</thinking>"),
@@ -20,72 +25,76 @@ _REASONING = (
 )
 _MOST_BLOCKS = 16
 
-
-class Exchange(Struct, gc=False):
-    """An assistant message, with the message that it answered."""
-
-    position: int
-    key: str
-    after: int
-    """How many exchanges come before it."""
-    question: str = ""
-    """Its text, if it ends like a question. A question is known by its code, wherever it stands."""
+MUST_BE_READ = (b"\\u", b"\\/", b"<think", b"<details")
+"""JSON with one of these may not be spelled as `encode` would spell it, or may hold reasoning."""
+is_bare_text = re.compile(rb'(?s)"(?! |\\[trn]).*+(?<![ )]")(?<!\\[trn]")').match
+"""Whether JSON is a string that has no blank at either end, and does not end like a question."""
 
 
 class Conversation:
-    """The exchanges of one history.
+    """The exchanges of one history: assistant messages, each with the message that it answered."""
 
-    Keys are only ever compared within one user's data, so a fast hash is enough.
-    """
+    __slots__ = ("_last_line", "_name", "_prompt", "_seed", "keys", "questions")
 
-    __slots__ = ("_caller", "_chain", "_name", "_prompt", "_seed", "exchanges")
-
-    def __init__(self, messages: list[JsonObject], caller: Caller) -> None:
-        self.exchanges: list[Exchange] = []
-        self._caller = caller
-        self._name = _hash(caller.conversation, 0)
-        self._prompt: JsonObject | None = None
+    def __init__(self, messages: list[Sent], caller: Caller) -> None:
+        self.keys: dict[int, str] = {}
+        """By the position of the assistant's message."""
+        self.questions: dict[int, str] = {}
+        """The texts that end like a question. The key of one is its code, wherever it stands."""
+        self._last_line = caller.answers_on_last_line
+        self._name = xxh3_64_intdigest(caller.conversation.encode())
+        self._prompt: Sent = {}
         self._seed: int | None = None
-        keys: list[str] = []
         for position, message in enumerate(messages):
-            role = message["role"]
+            role = message.role if isinstance(message, Unread) else message["role"]
             if role != "assistant":
                 if role not in INSTRUCTIONS:
                     self._prompt, self._seed = message, None
-                continue
-            text = visible(message)
-            if text.endswith(")") and (code := code_at_end(text)):
-                self.exchanges.append(Exchange(position, code, len(keys), text))
-            elif self._prompt is not None:  # Without it, the exchange was cut in two when old messages went.
-                key = self._key(text, message.get("tool_calls"))
-                self.exchanges.append(Exchange(position, key, len(keys)))
-                keys.append(key)
-        self._chain = "".join(keys)
+            elif isinstance(message, dict) and (code := code_at_end(text := _visible(message))):
+                self.keys[position], self.questions[position] = code, text
+            elif self._prompt:  # Without it, the exchange was cut in two when old messages went.
+                self.keys[position] = self.key_for(message)
 
-    def key_for(self, reply: JsonObject) -> str:
-        """The key that `reply` will have when the client sends it back."""
-        return self._key(visible(reply), reply.get("tool_calls"))
-
-    def before(self, exchange: Exchange | None = None) -> str:
-        """The keys of the exchanges that come before one, or before the turn under way."""
-        return self._chain[: exchange.after * _KEY_LENGTH] if exchange else self._chain
-
-    def _key(self, text: str, calls: object) -> str:
+    def key_for(self, reply: Sent) -> str:
+        """The key that `reply` has as the next message."""
         if self._seed is None:  # Once, however many assistant messages follow the prompt.
-            content = self._prompt.get("content") if self._prompt else ""
+            self._seed = xxh3_64_intdigest(self._asked(), self._name)
+        return xxh3_64_hexdigest(reply.content if isinstance(reply, Unread) else _said(reply), self._seed)
+
+    def chain(self) -> str:
+        """The keys of the exchanges before the turn under way. Questions are no part of a chain."""
+        return "".join(key for position, key in self.keys.items() if position not in self.questions)
+
+    def chains(self) -> Iterator[tuple[int, str, str]]:
+        """Each exchange's position and key, and the chain before it."""
+        before = ""
+        for position, key in self.keys.items():
+            yield position, key, before
+            if position not in self.questions:
+                before += key
+
+    def _asked(self) -> bytes | Raw:
+        prompt = self._prompt
+        if self._last_line:
             # Some front ends put attachments before the user's words only while the message is the latest.
-            prompt = last_line_of(content) if self._caller.answers_on_last_line else text_of(content)
-            self._seed = _hash(prompt.strip(), self._name)
-        if "<" in text:
-            text = _without_reasoning(text)
-        if calls and isinstance(calls, list):
-            text += f"\0{[call.get('id') for call in calls if isinstance(call, dict)]}"
-        return _hash(text, self._seed).to_bytes(8).hex()
+            return encode(last_line_of(fields_of(prompt).get("content")).strip())
+        return prompt.content if isinstance(prompt, Unread) else encode(_visible(prompt))
 
 
-def _hash(text: str, seed: int) -> int:
-    # Python makes UTF-16 of text that is not all ASCII twice as fast as UTF-8, and this reads every message.
-    return xxh3_64_intdigest(text.encode() if text.isascii() else utf_16_le_encode(text)[0], seed)
+def _visible(message: JsonObject) -> str:
+    """A message's words, as a client shows them and sends them back."""
+    text = text_of(message.get("content"))
+    if refusal := message.get("refusal"):
+        text += text_of(refusal)
+    return text.strip(_BLANKS)
+
+
+def _said(reply: JsonObject) -> bytes:
+    text, calls = _visible(reply), reply.get("tool_calls")
+    words = encode(_without_reasoning(text) if "<" in text else text)
+    if calls and isinstance(calls, list):
+        words += encode([call.get("id") for call in calls if isinstance(call, dict)])
+    return words
 
 
 def _without_reasoning(text: str) -> str:
@@ -93,12 +102,4 @@ def _without_reasoning(text: str) -> str:
     for opening, closing in _REASONING:
         first, *rest = text.split(opening, _MOST_BLOCKS)
         text = first + "".join(part.split(closing, 1)[-1].lstrip() for part in rest)
-    return text.strip()
-
-
-def visible(message: JsonObject) -> str:
-    """An assistant message's words, as a client shows them and sends them back."""
-    text = text_of(message.get("content"))
-    if refusal := message.get("refusal"):
-        text += text_of(refusal)
-    return text.strip()
+    return text.strip(_BLANKS)

@@ -7,7 +7,6 @@ from gateway.calls.question import Question, code_at_end
 from gateway.core.chat import Said
 from gateway.core.json import digest, encode
 from gateway.store.base import MOST_MEMBERS, Member
-from gateway.turn.exchanges import Conversation, Exchange
 from gateway.turn.history import Hidden, History, Step
 
 _decode = msgspec.json.Decoder(Hidden).decode
@@ -20,15 +19,15 @@ class HiddenRounds:
 
     async def recall(self, user: str, history: History) -> None:
         conversation = history.conversation
-        stored = await self._store.recall(user, list({exchange.key for exchange in conversation.exchanges}))
+        stored = await self._store.recall(user, list(set(conversation.keys.values())))
         if not stored:
             return
         candidates = {key: list(map(_decode, values)) for key, values in stored.items()}
         found = {
-            exchange.position: hidden
-            for exchange in conversation.exchanges
-            if exchange.key in candidates
-            and (hidden := _match(exchange, conversation, candidates[exchange.key]))
+            position: hidden
+            for position, key, before in conversation.chains()
+            if key in candidates
+            and (hidden := _match(candidates[key], before, conversation.questions.get(position)))
         }
         if open_rounds := {step.open_round for hidden in found.values() for step in hidden.steps} - {""}:
             journals = await self._journals.load(user, list(open_rounds))
@@ -53,19 +52,18 @@ class HiddenRounds:
             keep += max(approval["expires_at"] for approval in question.approvals) - self._store.now()
             member = Member(code, digest(question.text), encode(hidden), keep)
         else:
-            hidden = Hidden(steps, history.conversation.before())
+            hidden = Hidden(steps, history.conversation.chain())
             key = history.conversation.key_for(reply.wire())
             member = Member(key, _substance(hidden), encode(hidden), keep)
         await self._store.remember(user, member)
 
 
-def _match(exchange: Exchange, conversation: Conversation, candidates: list[Hidden]) -> Hidden | None:
-    if exchange.question:
-        text = exchange.question.replace("\r\n", "\n")
+def _match(candidates: list[Hidden], before: str, question: str | None) -> Hidden | None:
+    if question:
+        text = question.replace("\r\n", "\n")
         return next((hidden for hidden in candidates if text.endswith(hidden.question)), None)
     if len(candidates) >= MOST_MEMBERS:  # The right one may have been pushed out.
         return None
-    before = conversation.before(exchange)
     fitting = [hidden for hidden in candidates if hidden.before.endswith(before)]
     if len(fitting) > 1 and len({_substance(Hidden(hidden.steps)) for hidden in fitting}) > 1:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from gateway.calls.journal import Journal
-from gateway.core.chat import Message, Said
+from gateway.core.chat import Message, Said, Sent, fields_of, role_of
 from gateway.core.json import JsonObject
 from gateway.core.user import Caller
 from gateway.policy.words import Words
@@ -50,7 +50,7 @@ class History:
     """A client's messages, with what was found behind them."""
 
     def __init__(self, request: TurnRequest, caller: Caller, words: Words) -> None:
-        self.messages = request.messages
+        self.messages: list[Sent] = request.messages
         self._answered = request.answered
         self.conversation = Conversation(request.messages, caller)
         self.found: dict[int, Hidden] = {}
@@ -64,10 +64,9 @@ class History:
 
     def last_question(self) -> tuple[Hidden, int] | None:
         """The last assistant message, if it is a stored question, and how many messages follow it."""
-        exchanges = self.conversation.exchanges
-        if exchanges and (hidden := self.found.get(exchanges[-1].position)) and hidden.question:
-            since = self.messages[exchanges[-1].position + 1 :]
-            return hidden, sum(message["role"] not in INSTRUCTIONS for message in since)
+        last = next(reversed(self.conversation.keys), -1)
+        if (hidden := self.found.get(last)) and hidden.question:
+            return hidden, sum(role_of(message) not in INSTRUCTIONS for message in self.messages[last + 1 :])
         return None
 
     def for_model(self, resumed: Sequence[Step]) -> list[Message]:
@@ -104,7 +103,7 @@ class History:
     def _results_after(self, position: int) -> dict[str, JsonObject]:
         results: dict[str, JsonObject] = {}
         for later in range(position + 1, len(self.messages)):
-            message = self.messages[later]
+            message = fields_of(self.messages[later])
             if message["role"] != "tool" or (call_id := str(message.get("tool_call_id"))) in results:
                 break
             results[call_id] = message
@@ -122,9 +121,9 @@ class History:
                     yield after
 
     def _first_of(self, positions: range) -> int | None:
-        return next((at for at in positions if self.messages[at]["role"] not in INSTRUCTIONS), None)
+        return next((at for at in positions if role_of(self.messages[at]) not in INSTRUCTIONS), None)
 
     def _reply_at(self, position: int | None) -> UserReply | None:
         if position is None:
             return None
-        return read_reply(self.messages[position], self._words, last_line=self._last_line)
+        return read_reply(fields_of(self.messages[position]), self._words, last_line=self._last_line)

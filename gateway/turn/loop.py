@@ -38,7 +38,6 @@ class Loop:
         self._history = history
         self._trail = trail
         self._voice = Voice(last_round_only=request.structured and not request.stream)
-        self._verbatim = dict(zip(map(id, request.messages), request.verbatim, strict=False))
         self._rounds = 0
         self._failures = 0
 
@@ -59,7 +58,7 @@ class Loop:
 
             self._rounds += 1
             messages = self._history.for_model(self._trail.steps)
-            asked = RoundRequest(messages, self._fields(), self._request.stream, self._verbatim)
+            asked = RoundRequest(messages, self._fields(), self._request.stream)
             with visit.metered() as record:
                 record.prompt = asked.messages
                 if asked.stream:

@@ -1,6 +1,8 @@
 """What a client asks of a turn, whichever API it came through."""
 
-from msgspec import Raw, Struct
+from typing import Any
+
+from msgspec import Struct
 
 from gateway.calls.approvals import Answer
 from gateway.core.json import JsonObject
@@ -17,8 +19,8 @@ class Retry(Struct, frozen=True):
 
 class TurnRequest(Struct, kw_only=True):
     model: str
-    messages: list[JsonObject]
-    """As the client sees the conversation. Each has a `role`, which is text."""
+    messages: list[Any]
+    """As the client sees the conversation. Each is a `Sent`, a union that msgspec could not decode."""
     fields: JsonObject
     """The rest of a Chat Completions body, without `stream` and `stream_options`."""
     stream: bool = False
@@ -26,8 +28,6 @@ class TurnRequest(Struct, kw_only=True):
     """Answers that came apart from the messages, as Responses items do."""
     answered: frozenset[int] = frozenset()
     """The positions of the questions that were answered in that way, now or earlier."""
-    verbatim: list[Raw] = []
-    """The client's own bytes for each of the messages, where that is worth having."""
 
     @property
     def forces_a_tool(self) -> bool:

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from gateway.calls.journal import Journal, Journals, Overtaken
 from gateway.core.chat import Reply
@@ -109,7 +108,7 @@ class Trail:
         return [*changes, self._point(version, by_retry=False)]
 
     def holding(self, keep: float) -> list[Change]:
-        return [Change(f"request:{self.next_round}", encode(replace(self._request, verbatim=[])), keep)]
+        return [Change(f"request:{self.next_round}", encode(self._request), keep)]
 
     async def close(self, reply: Reply) -> None:
         """Keep the reply for a retry, unless asking the model again would do as well."""

@@ -60,13 +60,14 @@ class Turn:
         return finished
 
     async def _recall(self) -> None:
-        exchanges = self._history.conversation.exchanges
-        if not exchanges or self._visit.caller.side_task:
+        conversation = self._history.conversation
+        if not conversation.keys or self._visit.caller.side_task:
             return
         try:
             await self._services.hidden.recall(self._user, self._history)
         except StoreUnavailable:
-            if exchanges[-1].question:  # A "yes" must not reach the model as if it were small talk.
+            # A "yes" must not reach the model as if it were small talk.
+            if max(conversation.keys) in conversation.questions:
                 raise
 
     async def _open(self) -> Journal | Reply | None:
