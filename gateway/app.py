@@ -80,7 +80,7 @@ class Gateway:
             editions, ledger, [telemetry.call, self._webhook.announce, *self._listeners]
         )
         journals = Journals(store, self._recorder, editions)
-        door = Door(toolbox, journals, Runner(telemetry, self._middleware), ledger, self._tasks)
+        door = Door(toolbox, journals, Runner(self._middleware), ledger, self._tasks)
         self.services = Services(
             clock=clock,
             editions=editions,

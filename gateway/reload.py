@@ -28,7 +28,7 @@ def make_edition(
     config: Config, toolbox: Toolbox, connections: Connections, clock: Clock, previous: Edition | None = None
 ) -> Edition:
     """Raises `ConfigError` or `SettingError`. It reads files, so a running gateway calls it in a thread."""
-    policy = load_policy(config, toolbox.tools, complete=not toolbox.problems())
+    policy = load_policy(config, toolbox.tools, complete=not toolbox.unlisted())
     if previous and previous.config is config:
         return replace(previous, policy=policy)
     auth = Authenticator(config.settings.auth, clock, previous.auth if previous else None)
@@ -49,15 +49,15 @@ class Watcher:
         """Ends by cancellation."""
         toolbox = self._services.toolbox
         tried = seen = _stamps_of(self._editions.current)
-        tools, down = toolbox.tools, set(toolbox.problems())
+        tools, down = toolbox.tools, set(toolbox.unlisted())
         while True:
             await asyncio.sleep(POLL)
             before, seen = seen, await asyncio.to_thread(self._stamps)
             # New tools can mend a policy or show a fault in it. A source that goes down only hides faults.
-            other_tools = tools is not toolbox.tools and down.issuperset(toolbox.problems())
+            other_tools = tools is not toolbox.tools and down.issuperset(toolbox.unlisted())
             settled = seen == before  # Half of a file can be valid, and lack its last rules.
             if settled and (seen != tried or other_tools):
-                tried, tools, down = seen, toolbox.tools, set(toolbox.problems())
+                tried, tools, down = seen, toolbox.tools, set(toolbox.unlisted())
                 await self._reload(seen)
 
     def _stamps(self) -> tuple[Stamp, Stamp]:

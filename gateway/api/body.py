@@ -2,15 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import stringzilla
 from starlette.types import Receive
 
-from gateway.config.settings import MIB, LimitSettings
+from gateway.config.settings import LimitSettings
 from gateway.core.errors import BadRequest, TooLarge
-from gateway.core.json import JsonObject, nested_deeper
+from gateway.core.json import JsonObject, TooDeep, count_objects, parse_json
+from gateway.core.units import MIB
 
 T = TypeVar("T")
 Decoder = Callable[[bytes], Any]
@@ -21,8 +22,8 @@ class ClientLeft(Exception):
 
 
 async def read_body(receive: Receive, declared_length: bytes, limits: LimitSettings) -> bytes:
-    if declared_length.isdigit() and int(declared_length) > limits.request_size:
-        raise too_large(limits)
+    if declared_length.isdigit():
+        check_amount(int(declared_length), "size", limits)
     pieces, size, more = [], 0, True
     while more:
         try:
@@ -35,8 +36,7 @@ async def read_body(receive: Receive, declared_length: bytes, limits: LimitSetti
             raise ClientLeft
         pieces.append(message.get("body", b""))
         size += len(pieces[-1])
-        if size > limits.request_size:
-            raise too_large(limits)
+        check_amount(size, "size", limits)
         more = message.get("more_body", False)
     return b"".join(pieces)
 
@@ -60,33 +60,34 @@ def checked(value: Any, shape: type[T]) -> T:
 
 
 def check_length(messages: object, limits: LimitSettings) -> None:
-    if isinstance(messages, list) and len(messages) > limits.request_messages:
+    if isinstance(messages, list):
+        check_amount(len(messages), "messages", limits)
+
+
+def check_amount(
+    amount: int, of: Literal["size", "values", "objects", "messages"], limits: LimitSettings
+) -> None:
+    if amount > (limit := getattr(limits, f"request_{of}")):
         message = (
-            f"The conversation has more than {limits.request_messages} messages (limits.request_messages)."
+            f"The request has more than {limit} {'bytes' if of == 'size' else of} (limits.request_{of})."
         )
         raise TooLarge(message, code="request_too_large")
 
 
 def _parse(body: bytes, decode: Decoder, limits: LimitSettings) -> JsonObject:
     # Millions of tiny values take seconds and gigabytes to decode, so they are counted first.
-    if len(body) > limits.request_values and stringzilla.count_byteset(body, b",[{") > limits.request_values:
-        message = f"The request has more than {limits.request_values} values (limits.request_values)."
-        raise TooLarge(message, code="request_too_large")
+    if len(body) > limits.request_values:
+        check_amount(stringzilla.count_byteset(body, b",[{"), "values", limits)
     try:
-        value = decode(body)
-        too_deep = nested_deeper(value, limits.request_depth)
-    except RecursionError:
-        too_deep = True
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise BadRequest(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
-    if too_deep:
+        value = parse_json(body, limits.request_depth, decode)
+    except TooDeep:
         message = f"The request is nested more than {limits.request_depth} deep (limits.request_depth)."
-        raise BadRequest(message, code="request_too_deep")
+        raise BadRequest(message, code="request_too_deep") from None
+    except ValueError as error:
+        raise BadRequest(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
     if not isinstance(value, dict):
         raise BadRequest("The body must be a JSON object.", code="invalid_json")
+    # Each part, call and tool is then worked on in Python, while other requests wait.
+    if len(body) > 2 * limits.request_objects:
+        check_amount(count_objects(value), "objects", limits)
     return value
-
-
-def too_large(limits: LimitSettings) -> TooLarge:
-    message = f"The request is larger than {limits.request_size} bytes (limits.request_size)."
-    return TooLarge(message, code="request_too_large")

@@ -15,6 +15,8 @@ from gateway.core.json import JsonObject, decode
 from gateway.turn.exchanges import MUST_BE_READ, is_bare_text
 
 _LONG = 4096
+_SHORT_ITEM = 64
+"""For bodies and items below these sizes, one plain `decode` is faster."""
 _decode_but_items = Decoder(dict[str, str | int | float | bool | JsonObject | list[Raw] | None]).decode
 _decode_unread = Decoder(Unread).decode
 
@@ -23,6 +25,8 @@ def decode_chat(body: bytes) -> Any:
     if len(body) < _LONG or not body.startswith(b"{") or not _is_utf8(body):
         return decode(body)
     fields: JsonObject = _decode_but_items(body)
+    if sum(len(value) for value in fields.values() if isinstance(value, list)) > len(body) / _SHORT_ITEM:
+        return decode(body)
     signs = _found(MUST_BE_READ, body)
     for name, value in fields.items():
         if isinstance(value, list):

@@ -15,18 +15,20 @@ from gateway.config.auth import is_private
 from gateway.core.clock import Clock
 from gateway.core.errors import Unavailable
 from gateway.core.json import JsonObject
+from gateway.core.tasks import stop
+from gateway.core.units import DAY, MIB
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FRESH = 300.0
 """How long the keys are used before they are read again."""
-USABLE = 24 * 3600.0
+USABLE = DAY
 """How long they outlive an issuer that is down."""
 PAUSE = 5.0
 """The least time between two readings, so that made-up key ids cannot flood the issuer."""
 _DEADLINE = 5.0
-_LARGEST_REPLY = 1024 * 1024
+_LARGEST_REPLY = MIB
 
 
 class IssuerUnavailable(Unavailable):
@@ -80,9 +82,7 @@ class Issuer:
         raise IssuerUnavailable(self._problem)
 
     async def close(self) -> None:
-        if self._reading:
-            self._reading.cancel()
-            await asyncio.wait([self._reading])
+        await stop(self._reading)
 
     def _usable(self, now: float) -> Published | None:
         return self._published if self._published and now < self._published.at + USABLE else None

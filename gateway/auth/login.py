@@ -5,6 +5,7 @@ import hashlib
 import hmac
 from urllib.parse import quote
 
+from aiohttp import encode_basic_auth
 from msgspec import Struct
 from yarl import URL
 
@@ -70,8 +71,8 @@ class Login:
         if secret is None:
             form["client_id"] = self._client_id
         elif "client_secret_basic" in discovery.token_endpoint_auth_methods_supported:
-            pair = f"{quote(self._client_id, safe='')}:{quote(secret.get_secret_value(), safe='')}"
-            headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+            pair = quote(self._client_id, safe=""), quote(secret.get_secret_value(), safe="")
+            headers["authorization"] = encode_basic_auth(*pair)
         else:
             form |= {"client_id": self._client_id, "client_secret": secret.get_secret_value()}
         granted = await fetch(discovery.token_endpoint, _Granted, "POST", data=form, headers=headers)

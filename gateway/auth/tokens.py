@@ -13,6 +13,7 @@ from gateway.config.auth import JwtSettings, is_user_id
 from gateway.core.clock import Clock
 from gateway.core.errors import Unauthorized
 from gateway.core.json import JsonObject
+from gateway.core.units import KIB
 from gateway.core.user import Caller, User
 
 # Public-key algorithms only: with HS256, whoever can read the published key could sign.
@@ -50,7 +51,7 @@ class Tokens:
         self._seen: FIFOCache[bytes, tuple[Caller, float]] = FIFOCache(_REMEMBERED)
         # Issuers add header fields of their own, and some a whole certificate chain.
         self._registry = jws.JWSRegistry(algorithms=ALGORITHMS, strict_check_header=False)
-        self._registry.max_header_length = 16 * 1024
+        self._registry.max_header_length = 16 * KIB
 
     def known(self, hashed: bytes) -> Caller | None:
         seen = self._seen.get(hashed)

@@ -7,9 +7,8 @@ from gateway.backends.failure import cut_off, reported, unreadable
 from gateway.backends.pieces import Pieces, collect, join, join_fields
 from gateway.backends.usage import read_usage
 from gateway.core.chat import Choice, Reply, Said
-from gateway.core.json import JsonObject, decode, nested_deeper
+from gateway.core.json import JsonObject, TooDeep, parse_json
 
-_DEEPEST = 128
 _FINISH_REASONS = {
     "length": "length",
     "max_tokens": "length",
@@ -24,14 +23,11 @@ _FAILED = frozenset({"error", "abort", "insufficient_system_resource", "network_
 def read_object(text: str) -> JsonObject:
     """One reply or chunk. An error in its place is raised."""
     try:
-        document = decode(text)
-    except (ValueError, RecursionError):
-        raise unreadable("it is not JSON") from None
+        document = parse_json(text)
+    except ValueError as error:
+        raise unreadable(str(error) if isinstance(error, TooDeep) else "it is not JSON") from None
     if type(document) is not dict:
         raise unreadable("it is not a JSON object")
-    # What nests deeper might be read here and then overflow the stack where it is written.
-    if text.count("{") + text.count("[") > _DEEPEST and nested_deeper(document, _DEEPEST):
-        raise unreadable("it nests too deep")
     if document.get("error") or document.get("object") == "error":
         raise reported(document)
     return document

@@ -5,7 +5,7 @@ from typing import Any
 from gateway.backends.failure import unreadable
 from gateway.backends.pieces import Pieces, collect, join_fields
 from gateway.core.chat import ToolCall
-from gateway.core.json import as_text, decode
+from gateway.core.json import as_text, parse_json
 
 _KNOWN = ("index", "id", "type", "function", "custom")
 
@@ -27,8 +27,8 @@ class _Call:
         """Asked when a name comes again. The answer is worked out once, to keep the time linear."""
         if self.arguments and not self.repeats_name:
             try:
-                return isinstance(decode("".join(self.arguments)), dict)
-            except (ValueError, RecursionError):
+                return isinstance(parse_json("".join(self.arguments)), dict)
+            except ValueError:
                 self.repeats_name = True
         return False
 

@@ -17,8 +17,10 @@ from aiohttp import (
 )
 from yarl import URL
 
-_BUFFER = 64 * 1024
-_SLICE = 1024 * 1024
+from gateway.core.units import KIB, MIB
+
+_BUFFER = 64 * KIB
+_SLICE = MIB
 _LINGER = 1.0
 
 

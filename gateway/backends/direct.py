@@ -25,12 +25,13 @@ from gateway.core.errors import SettingError
 from gateway.core.json import JsonObject, encode
 from gateway.core.proxy import proxy_for
 from gateway.core.trace import Trace
+from gateway.core.units import MIB
 
 # aiohttp raises a RuntimeError for a read from a connection that has already gone.
 _BROKEN = (ClientError, HttpProcessingError, OSError, RuntimeError)
 _WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 _WITHOUT_USAGE = {"stream": True}
-_LONGEST_ERROR = 1024 * 1024
+_LONGEST_ERROR = MIB
 
 
 class DirectBackend:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 from gateway.core.errors import BackendError, BadRequest, GatewayError, RateLimited
-from gateway.core.json import as_text, decode
+from gateway.core.json import as_text, parse_json
 
 _LONGEST_MESSAGE = 2000
 _CODE = re.compile(r"[A-Za-z][\w.-]{0,63}", re.ASCII)
@@ -109,8 +109,8 @@ def too_large(limit: int) -> Failure:
 def refused(status: int, body: str, headers: Mapping[str, str]) -> Failure:
     """An HTTP error. A body that is not JSON is some proxy's page, and is left out."""
     try:
-        return reported(decode(body), status, _retry_after(headers))
-    except (ValueError, RecursionError):
+        return reported(parse_json(body), status, _retry_after(headers))
+    except ValueError:
         return reported(None, status, _retry_after(headers))
 
 

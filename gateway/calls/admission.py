@@ -18,6 +18,7 @@ from gateway.tools.arguments import read_arguments
 from gateway.tools.base import Tool
 
 _LONGEST_NAME = 128
+_TWICE = Ending(Outcome.DUPLICATE, "The same call was made earlier in this round.")
 
 
 def no_such_tool(name: str) -> str:
@@ -26,7 +27,7 @@ def no_such_tool(name: str) -> str:
 
 
 class Admission:
-    """Turns a model's calls into ours: queued if they pass, and done if they do not."""
+    """Turns the calls of one round into ours: queued if they pass, and done if they do not."""
 
     def __init__(
         self, tools: Mapping[str, Tool], round: Round, edition: Edition, secrets: Iterable[str]
@@ -36,27 +37,23 @@ class Admission:
         self._edition = edition
         self._trace = round.trace
         self._now = round.at
+        self._writes: dict[str, str] = {}
         self._secrets = {secret: encode(secret)[1:-1] for secret in secrets}
 
-    def admit(self, made: Iterable[ToolCall], offered: Container[str]) -> tuple[Call, ...]:
-        writes: dict[str, str] = {}
-        calls = []
-        for each in made:
-            call = self._admit(each, offered)
-            if call.state is State.QUEUED and not call.read_only:
-                first = writes.setdefault(call.identity, call.id)
-                if first != call.id:
-                    ending = Ending(Outcome.DUPLICATE, "The same call was made earlier in this round.")
-                    call = self._ended(replace(call, twin=first), ending)
-            calls.append(call)
-        return tuple(calls)
+    def admit(self, made: ToolCall, offered: Container[str]) -> Call:
+        call = self._checked(made, offered)
+        if call.state is State.QUEUED and not call.read_only:
+            first = self._writes.setdefault(call.identity, call.id)
+            if first != call.id:
+                return self._ended(replace(call, twin=first), _TWICE)
+        return call
 
     def turn_away(self, made: ToolCall, ending: Ending) -> Call:
         """A call that ends without being checked."""
         tool = None if ending.outcome is Outcome.CLIENT else self._tools.get(made.name)
         return self._ended(self._call(made, tool, self._legible(made)), ending)
 
-    def _admit(self, made: ToolCall, offered: Container[str]) -> Call:
+    def _checked(self, made: ToolCall, offered: Container[str]) -> Call:
         tool = self._tools.get(made.name)
         if tool is None or made.name not in offered:
             outcome = Outcome.UNKNOWN_TOOL if tool is None else Outcome.DENIED

@@ -1,6 +1,5 @@
 """Who may see and answer a held call, and what their answer sets going."""
 
-import asyncio
 from collections.abc import Collection
 from functools import partial
 
@@ -12,13 +11,13 @@ from gateway.calls.door import Door
 from gateway.calls.journal import Journal, Journals
 from gateway.calls.passage import Passage
 from gateway.calls.question import describe
-from gateway.calls.record import cut
 from gateway.calls.round import Round
 from gateway.core.decision import Ask, Facts, ToolFacts, Via
 from gateway.core.errors import NotFound
 from gateway.core.json import JsonObject
 from gateway.core.records import Outcome
 from gateway.core.tasks import Tasks
+from gateway.core.text import cut
 from gateway.core.user import Caller, User
 
 _LONGEST_REASON = 4096
@@ -116,9 +115,7 @@ class Approvals:
 
         Once begun it goes on whether or not the client stays, so that no approved call is left unrun.
         """
-        work = self._tasks.spawn(self._answer(passage, journal, answer, via))
-        passage.work.append(work)
-        return await asyncio.shield(work)
+        return await passage.outlast(self._tasks.spawn(self._answer(passage, journal, answer, via)))
 
     async def withdraw(self, journal: Journal, approval_ids: Collection[str]) -> None:
         """The user moved on without answering."""

@@ -1,7 +1,7 @@
 """The one door. Every call passes here: role, arguments, policy, approval, run, record."""
 
 import asyncio
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import AsyncIterator, Container, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -12,19 +12,20 @@ from gateway.calls.admission import Admission, no_such_tool
 from gateway.calls.call import Call, Ending, Grounds, Refusal, State
 from gateway.calls.edition import Edition
 from gateway.calls.journal import Companion, Journal, Journals, Transition
+from gateway.calls.lookups import Lookups, Rules
 from gateway.calls.passage import Passage
 from gateway.calls.precedent import Precedents
-from gateway.calls.record import secrets_of
 from gateway.calls.round import INTERRUPTED, Round
 from gateway.calls.run import Runner
 from gateway.calls.verdict import approval_needed
-from gateway.core.cel import ExpressionError
 from gateway.core.chat import ToolCall
-from gateway.core.decision import Facts, Lookup, ToolFacts
+from gateway.core.decision import Facts
 from gateway.core.errors import StoreUnavailable
-from gateway.core.json import as_text, digest, encode
+from gateway.core.json import encode
 from gateway.core.records import Outcome
 from gateway.core.tasks import Tasks
+from gateway.core.tool import facts_of
+from gateway.core.units import KIB
 from gateway.core.user import User
 from gateway.store.ledger import Ledger
 from gateway.tools.base import Tool
@@ -32,7 +33,9 @@ from gateway.tools.toolbox import Toolbox
 
 _PATIENCE = 600
 """For how many seconds the end of a run is offered to a store that is down."""
-_AT_A_TIME = 50
+_AT_A_TIME = 16 * KIB
+"""Of arguments, with `_LEAST` for a call, however small."""
+_LEAST = 300
 
 
 class Door:
@@ -45,67 +48,68 @@ class Door:
         self._ledger = ledger
         self._tasks = tasks
         self._precedents = Precedents(journals, ledger)
+        self._lookups = Lookups(toolbox, self._pass_lookup)
         self._now = journals.store.now
 
-    def admit(
+    async def take(
         self,
         passage: Passage,
         round: Round,
         made: Sequence[ToolCall],
         offered: Container[str],
-        companion: Companion | None = None,
-        secrets: Iterable[str] = (),
+        turn: Companion,
     ) -> Journal:
-        """Fill an empty round with a model's calls, checked for role and arguments."""
-        calls = self._admission(passage, round, secrets).admit(made, offered)
-        return self._journals.new(replace(round, calls=calls).in_order(round.at), companion)
+        """Fill an empty round with a model's calls, and advance it."""
+
+        async def work() -> Journal:
+            admission = self._admission(passage, round, self._toolbox.offered)
+            calls = [admission.admit(each, offered) async for each in _paced(made)]
+            journal = self._journals.new(replace(round, calls=tuple(calls)).in_order(round.at), turn)
+            await self.advance(passage, journal)
+            return journal
+
+        return await passage.outlast(self._tasks.spawn(work()))
 
     async def turn_away(
         self, passage: Passage, round: Round, made: Sequence[ToolCall], ending: Ending
     ) -> None:
         """Record calls that the gateway will not consider, such as the client's own."""
-        admission = self._admission(passage, round)
 
-        async def record() -> None:
-            for start in range(0, len(made), _AT_A_TIME):
-                if start:  # There may be thousands, and other requests must get in between.
-                    await asyncio.sleep(0)
-                calls = tuple(admission.turn_away(each, ending) for each in made[start : start + _AT_A_TIME])
-                self._journals.recorder.publish(round, calls)
+        async def work() -> None:
+            admission = self._admission(passage, round, self._toolbox.offered)
+            async for each in _paced(made):
+                self._journals.recorder.publish(round, [admission.turn_away(each, ending)])
 
-        await asyncio.shield(self._tasks.spawn(record()))
+        await passage.outlast(self._tasks.spawn(work()))
 
     async def advance(self, passage: Passage, journal: Journal) -> None:
-        """Take a round as far as it goes without people. A write under way outlives a cancelled caller."""
-        work = self._tasks.spawn(self._advance(passage, journal))
-        passage.work.append(work)
-        await asyncio.shield(work)
-
-    def leave(self, passage: Passage) -> None:
-        if passage.leave():
-            self._tasks.spawn(passage.close())
-
-    async def _advance(self, passage: Passage, journal: Journal) -> None:
+        """Take a round as far as it goes without people. Call it in a task that outlasts the request."""
         try:
             while ready := journal.round.ready():
                 if len(ready) > 1 and passage.edition.settings.loop.parallel:
                     await _all([asyncio.create_task(self._pass(passage, journal, call)) for call in ready])
                 else:
                     await self._pass(passage, journal, ready[0])
+                if not journal.round.settled:
+                    await asyncio.sleep(
+                        0
+                    )  # A tool need not wait for anything, and others must get their turn.
         finally:
             if not journal.stored:  # In the store, the lease sees to calls that were left behind.
                 await journal.update(lambda r: r.stop([c.id for c in r.calls], INTERRUPTED, self._now()))
 
-    async def _pass(self, passage: Passage, journal: Journal, call: Call, rules: tuple[str, ...] = ()) -> Any:
+    def leave(self, passage: Passage) -> None:
+        if passage.leave():
+            self._tasks.spawn(passage.close())
+
+    async def _pass(self, passage: Passage, journal: Journal, call: Call, rules: Rules = ()) -> Any:
         """Decide one call, run it if it may run, and return the tool's value."""
         if call.state is State.HELD:
             passage = passage.for_held_call(self._journals.editions.current)
         try:
             user, tool = self._still_theirs(journal.round, call, passage.edition)
-            facts = Facts(
-                user, ToolFacts(tool.name, tool.source, tool.read_only), call.arguments, self._now()
-            )
-            facts.lookups = await self._look_up(passage, journal.round, call, facts, rules)
+            facts = Facts(user, facts_of(tool), call.arguments, self._now())
+            facts.lookups = await self._lookups.results(passage, journal.round, call, facts, rules)
             async with nullcontext() if call.read_only else self._precedents.line(user.id):
                 if not await self._decide(passage, journal, call, facts):
                     return None
@@ -160,51 +164,13 @@ class Door:
             message = f"not run, because {limit} calls already wait for approval (limits.pending_approvals)."
             raise Refusal(Outcome.DENIED, message, grounds)
 
-    async def _look_up(
-        self, passage: Passage, round: Round, call: Call, facts: Facts, rules: tuple[str, ...]
-    ) -> dict[str, Any]:
-        """Send each lookup through the door, as the user. Rules that ask the same thing share one run."""
-        try:
-            lookups = passage.edition.policy.lookups(facts)
-        except ExpressionError:
-            raise Refusal(Outcome.DENIED, "the policy could not be applied to these arguments.") from None
-        if not lookups:
-            return {}
-        values: dict[str, Any] = {}
-        caller = replace(round.caller, user=facts.user)
-        parent = Round(
-            id="",
-            caller=caller,
-            model=round.model,
-            at=facts.now,
-            trace=round.trace,
-            calls=(),
-            lookup_for=call.id,
-        )
-        secrets = secrets_of(call, passage.edition.policy.mask)
-        keys = {lookup.rule: digest([lookup.tool, lookup.args]) for lookup in lookups}
-        for lookup in lookups:
-            if (key := keys[lookup.rule]) not in values:
-                values[key] = await self._run_lookup(passage, parent, lookup, rules, secrets)
-        return {rule: values[key] for rule, key in keys.items()}
-
-    async def _run_lookup(
-        self, passage: Passage, parent: Round, lookup: Lookup, rules: tuple[str, ...], secrets: set[str]
-    ) -> Any:
-        grounds = Grounds(passage.edition.policy.version, lookup.rule)
-        tool = self._toolbox.tools.get(lookup.tool)
-        if lookup.rule in rules or (tool and not tool.read_only):
-            raise Refusal(Outcome.DENIED, "the policy's lookup for this call cannot be run.", grounds)
-        made = ToolCall(f"lookup_{parent.lookup_for[-9:]}", lookup.tool, as_text(lookup.args))
-        journal = self.admit(passage, parent, [made], offered=[lookup.tool], secrets=secrets)
-        value = None
-        for call in journal.round.ready():
-            value = await self._pass(passage, journal, call, (*rules, lookup.rule))
-        [done] = journal.round.calls
-        if done.outcome is not Outcome.OK:
-            outcome = Outcome.SKIPPED if passage.left else Outcome.DENIED
-            raise Refusal(outcome, journal.round.results()[made.id].removeprefix("Error: "), grounds)
-        return value
+    async def _pass_lookup(
+        self, passage: Passage, round: Round, made: ToolCall, secrets: set[str], rules: Rules
+    ) -> tuple[Round, Any]:
+        call = self._admission(passage, round, self._toolbox.tools, secrets).admit(made, [made.name])
+        journal = self._journals.new(replace(round, calls=(call,)))
+        value = None if call.ending else await self._pass(passage, journal, call, rules)
+        return journal.round, value
 
     async def _finish(self, journal: Journal, finish: Transition) -> None:
         try:
@@ -213,10 +179,23 @@ class Door:
             self._tasks.spawn(_insist(journal, finish))
             raise
 
-    def _admission(self, passage: Passage, round: Round, secrets: Iterable[str] = ()) -> Admission:
+    def _admission(
+        self, passage: Passage, round: Round, tools: Mapping[str, Tool], secrets: Iterable[str] = ()
+    ) -> Admission:
         if self._ledger.full:
             raise StoreUnavailable("calls cannot be recorded")
-        return Admission(self._toolbox.tools, round, passage.edition, [*passage.secrets, *secrets])
+        return Admission(tools, round, passage.edition, [*passage.secrets, *secrets])
+
+
+async def _paced(made: Sequence[ToolCall]) -> AsyncIterator[ToolCall]:
+    """There may be thousands, or huge ones, and other requests must get in between."""
+    size = 0
+    for each in made:
+        if size > _AT_A_TIME:
+            size = 0
+            await asyncio.sleep(0)
+        size += max(len(each.arguments), _LEAST)
+        yield each
 
 
 async def _all(tasks: list[asyncio.Task[Any]]) -> None:

@@ -15,10 +15,10 @@ from gateway.calls.call import Call, State
 from gateway.calls.edition import Editions
 from gateway.calls.record import Recorder
 from gateway.calls.round import Round
-from gateway.core.clock import DAY
 from gateway.core.errors import Unavailable
 from gateway.core.json import encode
 from gateway.core.records import CallRecord, Outcome
+from gateway.core.units import DAY
 from gateway.store.base import Change, Document, Store
 
 Transition = Callable[[Round], Round]
@@ -37,7 +37,10 @@ class Overtaken(Unavailable):
 
 
 class Companion(Protocol):
-    """What the turn stores beside a round, in the same commits."""
+    """The turn that a round belongs to, and what it stores beside the round in the same commits."""
+
+    journals: list["Journal"]
+    """A new round joins these before any of its calls runs."""
 
     async def opening(self, keep: float) -> list[Change]:
         """With the round's first commit."""
@@ -162,7 +165,10 @@ class Journals:
 
     def new(self, round: Round, companion: Companion | None = None) -> Journal:
         self.recorder.publish(round, round.calls)
-        return Journal(self, round, None, companion)
+        journal = Journal(self, round, None, companion)
+        if companion:
+            companion.journals.append(journal)
+        return journal
 
     async def load(self, owner: str, round_ids: Sequence[str]) -> list[Journal]:
         """Those of the rounds that exist."""

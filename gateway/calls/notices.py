@@ -3,9 +3,9 @@
 from datetime import UTC, datetime
 from html import escape
 
-from gateway.calls.question import printable
 from gateway.core.json import JsonObject, as_text
 from gateway.core.records import ApprovalRecord, CallRecord, Outcome
+from gateway.core.text import printable
 
 _SLACK_LONGEST = 3000
 _CUT = " … (cut)"

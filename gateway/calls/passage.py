@@ -1,12 +1,14 @@
 """What the calls of one turn share."""
 
 import asyncio
-from typing import Any
+from typing import Any, TypeVar
 
 from gateway.calls.edition import Edition
 from gateway.core.trace import Trace
 from gateway.core.user import Caller
 from gateway.tools.scope import Scope
+
+T = TypeVar("T")
 
 _MOST_SECRETS = 100
 
@@ -14,7 +16,7 @@ _MOST_SECRETS = 100
 class Passage:
     """One request's way through the door."""
 
-    __slots__ = ("_scope", "caller", "edition", "left", "reads", "secrets", "trace", "work")
+    __slots__ = ("_scope", "_work", "caller", "edition", "left", "reads", "secrets", "trace")
 
     def __init__(self, caller: Caller, edition: Edition, trace: Trace) -> None:
         self.caller = caller
@@ -22,7 +24,7 @@ class Passage:
         self.trace = trace
         self.left = False
         self.reads: set[asyncio.Timeout] = set()
-        self.work: list[asyncio.Task[Any]] = []
+        self._work: list[asyncio.Task[Any]] = []
         self._scope: Scope | None = None
         self.secrets: list[str] = []
         """The latest that tools have returned."""
@@ -32,6 +34,11 @@ class Passage:
         if self._scope is None:
             self._scope = Scope(self.caller.user)
         return self._scope
+
+    async def outlast(self, work: asyncio.Task[T]) -> T:
+        """Wait for work that must go on, and be recorded, even if the client leaves."""
+        self._work.append(work)
+        return await asyncio.shield(work)
 
     def for_held_call(self, current: Edition) -> "Passage":
         """A call that was held meets the current edition, and runs even if the client then leaves."""
@@ -49,10 +56,10 @@ class Passage:
         for timeout in self.reads:
             if not timeout.expired():
                 timeout.reschedule(0)
-        return not all(task.done() for task in self.work) or (self._scope is not None and self._scope.used)
+        return not all(task.done() for task in self._work) or (self._scope is not None and self._scope.used)
 
     async def close(self) -> None:
         """Tear the dependencies down, once the writes under way have ended."""
-        if self.work:
-            await asyncio.wait(self.work)
+        if self._work:
+            await asyncio.wait(self._work)
         await self.scope.close()

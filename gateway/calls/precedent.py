@@ -11,18 +11,18 @@ from msgspec.structs import replace
 from gateway.calls.call import Call
 from gateway.calls.journal import Journals
 from gateway.calls.round import Round
-from gateway.core.clock import DAY
 from gateway.core.decision import RecentCall
 from gateway.core.json import JsonObject, as_text, encode
 from gateway.core.masking import MASK
 from gateway.core.records import RAN, Outcome
+from gateway.core.units import DAY, MINUTE
 from gateway.core.user import User
 from gateway.policy.file import RECENT
 from gateway.policy.policy import Policy
 from gateway.store.base import Change, Document, Search
 from gateway.store.ledger import Ledger, entries
 
-REPEAT_WINDOW = 600.0
+REPEAT_WINDOW = 10 * MINUTE
 _SEQUENCE = "decided"
 
 

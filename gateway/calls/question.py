@@ -8,6 +8,7 @@ from msgspec import Struct
 from gateway.calls.call import APPROVAL_ID, Approval, Call
 from gateway.calls.round import Round
 from gateway.core.json import JsonObject
+from gateway.core.text import printable
 from gateway.policy.words import Words
 
 _MARKUP = re.compile(
@@ -26,13 +27,6 @@ class Question(Struct, frozen=True):
     """The ids of those that a "yes" in the chat answers."""
     notice: str
     """The part of the text that is about the others."""
-
-
-def printable(text: str) -> str:
-    """`text` with line breaks, direction marks and other invisible characters spelled out as JSON does."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def code_at_end(text: str) -> str | None:

@@ -9,21 +9,16 @@ from gateway.calls.round import Round
 from gateway.core.json import as_text
 from gateway.core.masking import Mask
 from gateway.core.records import ApprovalRecord, CallRecord
+from gateway.core.text import cut
+from gateway.core.units import KIB
 from gateway.store.ledger import Ledger
 
 Listener = Callable[[CallRecord], None]
 log = logging.getLogger(__name__)
 
 _LONGEST_ID = 128
-_MARGIN = 1024
+_MARGIN = KIB
 """Masking reads this far past a cut, so that no secret is cut in two and half kept."""
-
-
-def cut(text: str, limit: int) -> str:
-    """`text`, or its first `limit` bytes with a line that says so."""
-    if len(text) * 4 <= limit or len(head := text[: limit + 1].encode()) <= limit:
-        return text
-    return f"{head[:limit].decode(errors='ignore')}\n[cut: longer than {limit} bytes]"
 
 
 def kept(value: object, mask: Mask, secrets: set[str], limit: int) -> str:

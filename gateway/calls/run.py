@@ -14,26 +14,27 @@ from pydantic_core import to_jsonable_python
 from gateway.calls import middleware as public
 from gateway.calls.call import Call, Ending
 from gateway.calls.passage import Passage
-from gateway.calls.record import cut, kept, secrets_of
+from gateway.calls.record import kept, secrets_of
 from gateway.calls.round import INTERRUPTED, TOO_SLOW, UNSEEN
 from gateway.core.errors import NoAnswer, ToolError
-from gateway.core.json import as_text, encodable
+from gateway.core.json import as_text
 from gateway.core.records import Outcome
 from gateway.core.tasks import being_cancelled
+from gateway.core.text import cut, encodable
+from gateway.core.units import KIB
 from gateway.core.user import User
-from gateway.telemetry.hub import Telemetry
+from gateway.telemetry.context import activate
 from gateway.tools.base import Context, Tool
 
 log = logging.getLogger(__name__)
 
 _NO_ANSWER = (NoAnswer, TimeoutError, ConnectionResetError, BrokenPipeError, asyncio.CancelledError)
-_LONG = 64 * 1024
+_LONG = 64 * KIB
 """A longer result is searched for secrets off the event loop."""
 
 
 class Runner:
-    def __init__(self, telemetry: Telemetry, middleware: Sequence[public.Middleware]) -> None:
-        self._telemetry = telemetry
+    def __init__(self, middleware: Sequence[public.Middleware]) -> None:
         self._middleware = middleware
 
     async def run(self, tool: Tool, call: Call, user: User, passage: Passage) -> tuple[Ending, Any]:
@@ -43,7 +44,7 @@ class Runner:
             async with timeout:
                 if call.read_only:
                     passage.reads.add(timeout)
-                with self._telemetry.activate(call.trace):
+                with activate(call.trace):
                     value = await self._through_middleware(tool, call, user, passage)
             value = encodable(value) if isinstance(value, str) else value
             text = as_text(value)

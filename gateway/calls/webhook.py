@@ -17,16 +17,17 @@ from gateway.config.webhook import WebhookSettings
 from gateway.core.json import encode
 from gateway.core.records import CallRecord, Outcome
 from gateway.core.tasks import Tasks
+from gateway.core.units import HOUR, MIB
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 16 * 1024 * 1024
+BACKLOG = 16 * MIB
 """Bytes of undelivered events. Past it, new ones are dropped."""
 _OVERHEAD = 4096
 """What an event takes beside its body."""
 _AT_ONCE = 8
 _DEADLINE = aiohttp.ClientTimeout(total=10)
-_FIRST_PAUSE, _LONGEST_PAUSE, _PATIENCE = 0.5, 60.0, 3600.0
+_FIRST_PAUSE, _LONGEST_PAUSE, _PATIENCE = 0.5, 60.0, HOUR
 _FLUSH = 5.0
 
 

@@ -12,6 +12,7 @@ from gateway.cli.options import port, text
 from gateway.cli.serve import address, listen, serve
 from gateway.config.models import ModelSettings
 from gateway.core.records import CallRecord
+from gateway.core.text import printable
 from gateway.demo.bookstore import KEYS, SCRIPTED, bookstore
 from gateway.telemetry.logs import configure_logging
 
@@ -73,10 +74,9 @@ def run(args: Namespace) -> int:
 
 
 def show(record: CallRecord) -> None:
-    """JSON's escapes keep a model's text from steering the terminal."""
     notes = ["a lookup for a rule"] if record.lookup_for else []
     notes += [f"rule {record.rule}"] if record.rule else []
     notes += [f"answered by {user}" for user in record.approval.answered_by] if record.approval else []
-    call = f"{json.dumps(record.tool)[1:-1]} {json.dumps(record.arguments)}"
+    call = printable(f"{record.tool} {json.dumps(record.arguments)}")
     with suppress(BrokenPipeError):  # The bookstore stays open without a reader.
         print(f"{record.user.id:<6} {record.outcome:<10} {call}  {', '.join(notes)}".rstrip(), flush=True)

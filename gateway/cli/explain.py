@@ -15,8 +15,8 @@ from gateway.core.decision import Ask, Facts
 from gateway.core.errors import BadRequest, InvalidArguments
 from gateway.core.json import JsonObject
 from gateway.core.nearest import suggestion
+from gateway.core.tool import facts_of
 from gateway.core.user import User
-from gateway.policy.catalog import facts_of
 from gateway.policy.explain import Explanation, access, explain
 from gateway.policy.file import LATEST, EarlierCall, as_recent
 from gateway.policy.load import review_policy

@@ -19,8 +19,8 @@ from uvicorn.supervisors import Multiprocess
 from gateway.app import Gateway
 from gateway.cli import options
 from gateway.config.load import Config, load_config
-from gateway.config.settings import MIB
 from gateway.core.errors import ConfigError, Fault
+from gateway.core.units import MIB
 from gateway.telemetry.logs import configure_logging
 from gateway.telemetry.workers import shared_metrics
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from opentelemetry.trace import NoOpTracerProvider
 
 from gateway.config.load import Config
-from gateway.core.errors import ConfigError, Fault, SettingError
+from gateway.core.errors import Fault
 from gateway.tools.base import Tool
 from gateway.tools.toolbox import Toolbox
 
@@ -23,11 +23,9 @@ class Survey:
 def survey(config: Config, *, offline: bool) -> Survey:
     """Offline, no source is connected to and no MCP command is started. Raises `ConfigError`."""
     logging.getLogger(Toolbox.__module__).setLevel(logging.ERROR)  # The survey says the same, with the line.
-    try:
+    with config.located():
         toolbox = Toolbox(config.settings)
-        tools, problems = (toolbox.tools, toolbox.problems()) if offline else asyncio.run(_ask(toolbox))
-    except SettingError as error:
-        raise ConfigError([config.fault(error)]) from None
+        tools, problems = (toolbox.tools, toolbox.unlisted()) if offline else asyncio.run(_ask(toolbox))
     missing = [
         config.document.fault(
             ("tools", name), f'the tools of "{name}" are not checked: {"--offline" if offline else why}'
@@ -40,6 +38,6 @@ def survey(config: Config, *, offline: bool) -> Survey:
 async def _ask(toolbox: Toolbox) -> tuple[Mapping[str, Tool], dict[str, str]]:
     await toolbox.start(NoOpTracerProvider)
     try:
-        return toolbox.tools, toolbox.problems()
+        return toolbox.tools, toolbox.unlisted()
     finally:
         await toolbox.close()

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from gateway.core.json import as_text
 from gateway.core.records import CallRecord
+from gateway.core.text import printable
 
 _WIDEST_PADDING = 64
 _WIDEST_ARGUMENTS = 100
@@ -12,7 +13,7 @@ _WIDEST_ARGUMENTS = 100
 
 def print_table(rows: Sequence[Sequence[str]], *, numbers: int = 0) -> None:
     """The last `numbers` columns are set to the right."""
-    cells = [[_inert(cell) for cell in row] for row in rows]
+    cells = [list(map(printable, row)) for row in rows]
     widths = [min(_WIDEST_PADDING, max(map(len, column))) for column in zip(*cells, strict=True)]
     left = len(widths) - numbers
     for row in cells:
@@ -27,7 +28,3 @@ def time_cell(record: CallRecord) -> str:
 def arguments_cell(record: CallRecord) -> str:
     text = as_text(record.arguments)
     return text if len(text) <= _WIDEST_ARGUMENTS else f"{text[: _WIDEST_ARGUMENTS - 3]}..."
-
-
-def _inert(cell: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in cell)

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from gateway.cli.options import add_config, moment, text
 from gateway.cli.tables import print_table
 from gateway.config.load import load_config
-from gateway.core.clock import DAY
+from gateway.core.units import DAY
 from gateway.store.base import Usage
 from gateway.store.open import existing_store
 

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from gateway.config.values import Duration, Section
+from gateway.core.units import HOUR
 
 
 def _base_url(url: str) -> str:
@@ -19,4 +20,4 @@ PublicUrl = Annotated[str, AfterValidator(_base_url)]
 
 class ConsoleSettings(Section):
     enabled: bool = Field(True, description="Whether /console is served.")
-    session: Duration = Field(8 * 3600.0, description="How long a sign-in lasts.")
+    session: Duration = Field(8 * HOUR, description="How long a sign-in lasts.")

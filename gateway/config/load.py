@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -16,7 +18,7 @@ from gateway.core.yaml import Document, KeyPath, read_yaml
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
 _OPEN_SECTIONS = ("version", "loop", "limits", "retention")
-_OPEN_KEYS = ("provider", "method", "answer", "cache", "timeout", "retries", "weight", "cooldown")
+_OPEN_KEYS = ("provider", "method", "answer", "cache", "timeout", "retries", "cooldown")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class Config:
 
     def fault(self, error: SettingError) -> Fault:
         return self.document.fault(error.path, str(error))
+
+    @contextmanager
+    def located(self) -> Iterator[None]:
+        """Turns a `SettingError` into a `ConfigError`, which has its line."""
+        try:
+            yield
+        except SettingError as error:
+            raise ConfigError([self.fault(error)]) from None
 
     def name_of(self, path: Path) -> str:
         """A file that the settings name, in the terms in which this one was named: often relative."""

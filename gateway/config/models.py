@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, SecretStr
 
 from gateway.config.sources import HeaderName, checked_url
 from gateway.config.values import Duration, DurationOrZero, Name, Names, Section, Size
+from gateway.core.units import MIB
 
 
 def _base_url(url: str) -> str:
@@ -56,7 +57,7 @@ class ModelSettings(DeploymentSettings):
     cooldown: DurationOrZero = Field(30.0, description="How long a deployment that failed is tried last.")
     timeout: Duration | None = Field(None, description="The longest silence; `limits.backend_silence`.")
     connect_timeout: Duration = Field(10.0, description="How long connecting may take.")
-    reply_size: Size = Field(128 * 1024 * 1024, description="How much of one reply is read.")
+    reply_size: Size = Field(128 * MIB, description="How much of one reply is read.")
     price: PriceSettings | None = Field(None, description="By default, the provider's list price.")
     tools: Names | None = Field(None, description="Narrows the tools offered on this model; default all.")
     provider_tools: Names = Field((), description="Types of tool that the provider may run by itself.")

@@ -12,9 +12,7 @@ from gateway.config.store import RetentionSettings, StoreSettings
 from gateway.config.telemetry import TelemetrySettings
 from gateway.config.values import Duration, FilePath, Names, Section, Size
 from gateway.config.webhook import WebhookSettings
-
-KIB = 1024
-MIB = 1024 * KIB
+from gateway.core.units import KIB, MIB
 
 
 class LoopSettings(Section):
@@ -29,6 +27,7 @@ class LimitSettings(Section):
     request_size: Size = Field(32 * MIB, description="The body of a request.")
     request_depth: PositiveInt = Field(128, description="How deep a request's JSON may nest.")
     request_values: PositiveInt = Field(1_000_000, description="Commas and opening brackets in a request.")
+    request_objects: PositiveInt = Field(50_000, description="JSON objects in a request, such as parts.")
     request_messages: PositiveInt = Field(10_000, description="Messages or items in one conversation.")
     arguments_size: Size = Field(256 * KIB, description="The arguments of one call.")
     arguments_depth: PositiveInt = Field(32, description="How deep one call's arguments may nest.")

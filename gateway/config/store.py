@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, GetJsonSchemaHandler, SecretStr, ValidationInfo, field_validator, model_validator
 
 from gateway.config.values import Duration, FilePath, Names, Section
-from gateway.core.clock import DAY
+from gateway.core.units import DAY
 
 _SQLITE = "sqlite:///"
 REDIS_URL = re.compile(

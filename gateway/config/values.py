@@ -19,15 +19,17 @@ from pydantic import (
     WithJsonSchema,
 )
 
+from gateway.core.units import DAY, HOUR, MINUTE
+
 SECONDS = {
     name: seconds
     for names, seconds in {
         "ms millisecond milliseconds": 0.001,
         "s sec secs second seconds": 1,
-        "m min mins minute minutes": 60,
-        "h hr hrs hour hours": 3600,
-        "d day days": 86400,
-        "w week weeks": 604800,
+        "m min mins minute minutes": MINUTE,
+        "h hr hrs hour hours": HOUR,
+        "d day days": DAY,
+        "w week weeks": 7 * DAY,
     }.items()
     for name in names.split()
 }
@@ -37,7 +39,7 @@ _BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
     for suffix, base in {"b": 1000, "ib": 1024}.items()
 }
 _TERM = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *([a-z]+) *")
-_LONGEST = 100 * 365 * 86400
+_LONGEST = 100 * 365 * DAY
 
 
 class Section(BaseModel):

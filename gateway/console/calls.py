@@ -5,15 +5,16 @@ import math
 from msgspec.structs import replace
 from starlette.responses import Response
 
-from gateway.calls.record import cut
 from gateway.console.page import Page
 from gateway.core.errors import BadRequest
 from gateway.core.json import as_text
 from gateway.core.records import RAN, CallRecord, Outcome
+from gateway.core.text import cut
+from gateway.core.units import DAY, HOUR
 from gateway.store.base import Search
 
 PAGE_SIZE = 50
-_PERIODS = {"last_hour": 3600, "last_day": 86400, "last_week": 7 * 86400, "last_30_days": 30 * 86400}
+_PERIODS = {"last_hour": HOUR, "last_day": DAY, "last_week": 7 * DAY, "last_30_days": 30 * DAY}
 _LONGEST_ARGUMENTS = 8192
 
 

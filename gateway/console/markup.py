@@ -7,8 +7,8 @@ from functools import partial
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from gateway.calls.question import printable
 from gateway.core.json import as_text
+from gateway.core.text import printable
 
 _GLIMPSE = 120
 _LONGEST_INDENTED = 4096

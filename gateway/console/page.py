@@ -10,9 +10,9 @@ from starlette.types import Send
 
 from gateway.api.body import read_body
 from gateway.api.endpoint import begin
-from gateway.config.settings import MIB
 from gateway.console.sessions import signed_in
 from gateway.core.errors import BadRequest, TooLarge
+from gateway.core.units import MIB
 from gateway.turn.services import Services
 from gateway.turn.visit import Visit
 

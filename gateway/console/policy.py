@@ -13,8 +13,8 @@ from gateway.core.decision import Facts
 from gateway.core.errors import BadRequest, Forbidden, InvalidArguments
 from gateway.core.json import JsonObject
 from gateway.core.nearest import suggestion
+from gateway.core.tool import facts_of
 from gateway.core.user import User
-from gateway.policy.catalog import facts_of
 from gateway.policy.explain import access_table, explain
 from gateway.policy.file import EarlierCall, as_recent
 from gateway.tools.arguments import read_arguments

@@ -2,8 +2,6 @@
 
 import time
 
-DAY = 86400.0
-
 
 class Clock:
     """Seconds since the epoch.

@@ -2,6 +2,9 @@
 
 import gc
 import hashlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from operator import countOf
 from typing import Any
 
 import msgspec
@@ -11,15 +14,18 @@ JsonObject = dict[str, Any]
 encode = msgspec.json.encode
 decode = msgspec.json.decode
 
+DEEPEST = 128
+"""What nests deeper might be read, and then overflow the stack where it is masked or written."""
+
+
+class TooDeep(ValueError):
+    def __str__(self) -> str:
+        return "it is nested too deep"
+
 
 def as_text(value: object) -> str:
     """A string as it is; anything else as JSON."""
     return value if isinstance(value, str) else encode(value).decode()
-
-
-def encodable(text: str) -> str:
-    """`text` with a question mark for each lone surrogate, which UTF-8 cannot hold."""
-    return text.encode(errors="replace").decode()
 
 
 def digest(value: object) -> str:
@@ -27,10 +33,29 @@ def digest(value: object) -> str:
     return hashlib.sha256(encode(value, order="sorted")).hexdigest()[:32]
 
 
+def parse_json(json: bytes | str, deepest: int = DEEPEST, decode: Callable[[Any], Any] = decode) -> Any:
+    """JSON from outside. Raises `ValueError`, which is a `TooDeep` if it is only that."""
+    try:
+        value = decode(json)
+    except RecursionError:
+        raise TooDeep from None
+    if len(json) > 2 * deepest and nested_deeper(value, deepest):
+        raise TooDeep
+    return value
+
+
 def nested_deeper(value: object, limit: int) -> bool:
     """Whether more than `limit` arrays and objects lie one inside another."""
+    return any(isinstance(each, dict | list) for each in next(islice(_levels(value), limit, None), ()))
+
+
+def count_objects(value: object) -> int:
+    return sum(countOf(map(type, level), dict) for level in _levels(value))
+
+
+def _levels(value: object) -> Iterator[list[Any]]:
+    """A decoded value; then all that it holds; then all that those hold, and so on."""
     level = [value]
-    for _ in range(limit):
-        if not (level := gc.get_referents(*level)):  # All that they hold, without a loop in Python.
-            return False
-    return any(isinstance(each, dict | list) for each in level)
+    while level:
+        yield level
+        level = gc.get_referents(*level)  # Ten times as fast as a loop in Python.

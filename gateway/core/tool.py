@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from gateway.core.decision import ToolFacts
 from gateway.core.json import JsonObject
 from gateway.core.user import User
 
@@ -29,3 +30,7 @@ class ToolLike(Protocol):
 
         Raises `InvalidArguments`.
         """
+
+
+def facts_of(tool: ToolLike) -> ToolFacts:
+    return ToolFacts(tool.name, tool.source, tool.read_only)

@@ -13,8 +13,9 @@ from typing import Any
 import yaml
 
 from gateway.core.errors import ConfigError, Fault
+from gateway.core.units import MIB
 
-MOST_BYTES = 8 * 1024 * 1024
+MOST_BYTES = 8 * MIB
 MOST_DEPTH = 64
 
 Place = tuple[int, int]

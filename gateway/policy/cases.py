@@ -5,8 +5,9 @@ from contextlib import suppress
 from gateway.core.cel import ExpressionError
 from gateway.core.decision import Facts, ToolFacts
 from gateway.core.errors import CallError
+from gateway.core.tool import facts_of
 from gateway.core.user import User
-from gateway.policy.catalog import Catalog, facts_of
+from gateway.policy.catalog import Catalog
 from gateway.policy.checks import check_argument, check_tool
 from gateway.policy.explain import Explanation, explain
 from gateway.policy.file import Case, as_recent

@@ -6,7 +6,6 @@ from typing import Any
 
 from gateway.config.settings import Settings
 from gateway.config.values import Globs, is_glob
-from gateway.core.decision import ToolFacts
 from gateway.core.json import JsonObject
 from gateway.core.tool import ToolLike
 
@@ -35,10 +34,6 @@ class Catalog:
     def _matching(self, patterns: tuple[str, ...]) -> tuple[ToolLike, ...]:
         globs = Globs(patterns)
         return tuple(tool for name, tool in self.tools.items() if name in globs)
-
-
-def facts_of(tool: ToolLike) -> ToolFacts:
-    return ToolFacts(tool.name, tool.source, tool.read_only)
 
 
 def parameters(tool: ToolLike) -> JsonObject:

@@ -8,9 +8,9 @@ from pydantic import AwareDatetime, BeforeValidator, Field, ValidationError
 
 from gateway.config.faults import faults_of
 from gateway.config.values import DurationOrZero, Name, Names, Section, as_list
-from gateway.core.clock import DAY
 from gateway.core.decision import Effect, RecentCall
 from gateway.core.errors import Fault
+from gateway.core.units import DAY
 from gateway.core.yaml import Document
 from gateway.policy.roles import Role
 from gateway.policy.rules import AnyCase, Rule

@@ -12,13 +12,14 @@ from gateway.core.decision import Effect, Facts, RecentCall, ToolFacts
 from gateway.core.json import as_text
 from gateway.core.masking import MASK
 from gateway.core.records import RAN, CallRecord, Outcome
+from gateway.core.units import HOUR
 from gateway.policy.file import RECENT
 from gateway.policy.policy import Policy, strictest
 from gateway.policy.rules import Rule
 
 EXAMPLES = 3
 _JUDGED = {*RAN, Outcome.DENIED}
-_LONGEST_ROUND = 3600
+_LONGEST_ROUND = HOUR
 
 
 class Result(NamedTuple):

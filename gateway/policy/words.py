@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from gateway.config.values import Name, Names, Section
 from gateway.core.nearest import suggestion
+from gateway.core.units import DAY, HOUR, MINUTE
 
 Spellings = Annotated[Names, Field(min_length=1)]
 Unit = tuple[Name, Name]
@@ -60,7 +61,7 @@ class Words(Section):
     def duration(self, seconds: float) -> str:
         """In the largest unit that is exact or that fits twice: "1 hour", "90 minutes", "2 hours"."""
         whole = max(round(seconds), 0)
-        units = ((86400, self.day), (3600, self.hour), (60, self.minute))
+        units = ((DAY, self.day), (HOUR, self.hour), (MINUTE, self.minute))
         fitting = ((size, names) for size, names in units if whole == size or whole >= 2 * size)
         size, (one, many) = next(fitting, (1, self.second))
         return f"{whole // size} {one if whole // size == 1 else many}"

@@ -8,11 +8,12 @@ from itertools import islice
 from msgspec.structs import replace
 
 from gateway.core.records import CallRecord
+from gateway.core.units import MIB
 from gateway.store.base import Search, Store
 from gateway.store.entries import pack, unpack
 from gateway.store.upkeep import log, repeat
 
-MOST_WAITING = 16 << 20
+MOST_WAITING = 16 * MIB
 """Bytes of entries that may wait for a store that is down."""
 _EVERY = 0.1
 _BATCH = 2000

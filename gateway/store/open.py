@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from gateway.config.load import Config
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
-from gateway.core.errors import ConfigError, SettingError
+from gateway.core.errors import SettingError
 from gateway.store.base import Store
 from gateway.store.sqlite.store import SqliteStore
 
@@ -26,11 +26,10 @@ async def existing_store(config: Config) -> AsyncIterator[Store]:
     store = make_store(config.settings, Clock())
     file = config.settings.store.file
     try:
-        if file and not file.exists():
-            raise SettingError(f"there is no store at {file} yet; `gateway serve` makes it", "store")
-        await store.open()
+        with config.located():
+            if file and not file.exists():
+                raise SettingError(f"there is no store at {file} yet; `gateway serve` makes it", "store")
+            await store.open()
         yield store
-    except SettingError as error:
-        raise ConfigError([config.fault(error)]) from error
     finally:
         await store.close()

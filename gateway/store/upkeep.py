@@ -5,8 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from gateway.core.clock import DAY
 from gateway.core.errors import StoreUnavailable
+from gateway.core.units import DAY
 
 log = logging.getLogger("gateway.store")
 

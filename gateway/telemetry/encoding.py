@@ -9,7 +9,7 @@ from functools import lru_cache
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from gateway.core.json import encodable
+from gateway.core.text import encodable
 from gateway.core.trace import Trace
 
 Attributes = Mapping[str, object]

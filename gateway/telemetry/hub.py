@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 from opentelemetry.trace import TracerProvider
@@ -12,7 +11,6 @@ from opentelemetry.trace import TracerProvider
 from gateway.config.settings import Settings
 from gateway.core.masking import Mask
 from gateway.core.records import CallRecord, RequestRecord, RoundRecord
-from gateway.core.trace import Trace
 from gateway.telemetry import context, encoding, environment, logs, metrics, names, spans
 from gateway.telemetry.messages import message_attributes
 from gateway.telemetry.outbox import Outbox
@@ -114,9 +112,6 @@ class Telemetry:
         """Both are for the whole store, so workers report the same values and are not added up."""
         self._tally.set(names.PENDING, pending)
         self._tally.set(names.OLDEST, oldest_age)
-
-    def activate(self, trace: Trace) -> AbstractContextManager[object]:
-        return context.activate(trace)
 
     def tracer_provider(self) -> TracerProvider:
         """For the instrumentation of HTTP clients."""

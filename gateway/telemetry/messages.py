@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from gateway.core.chat import Message, Reply, fields_of, text_of
-from gateway.core.json import JsonObject, as_text, decode, encode, nested_deeper
+from gateway.core.json import JsonObject, as_text, encode, nested_deeper, parse_json
 from gateway.core.masking import Mask
 from gateway.core.records import RoundRecord
+from gateway.core.units import KIB
 from gateway.telemetry import names
 
-BUDGET = 64 * 1024
+BUDGET = 64 * KIB
 """Bytes of the newest messages that are kept. Masking runs on the event loop, so it must stay short."""
 _DEEPEST = 64
 
@@ -60,6 +59,6 @@ def _message(message: Message) -> JsonObject:
 def _parsed(text: str) -> Any:
     """JSON is opened up, so that its keys can be masked."""
     try:
-        return decode(text) if len(text) <= BUDGET else text
-    except (msgspec.DecodeError, RecursionError):
+        return parse_json(text) if len(text) <= BUDGET else text
+    except ValueError:
         return text

@@ -4,12 +4,13 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from gateway.core.units import KIB, MIB
 from gateway.telemetry.names import DROPPED
 from gateway.telemetry.periodic import Periodic
 from gateway.telemetry.tally import Tally
 
-CAPACITY = 16 * 1024 * 1024
-BATCH = 256 * 1024
+CAPACITY = 16 * MIB
+BATCH = 256 * KIB
 """Both in bytes, since one span can be a thousand times the size of another."""
 ATTEMPTS = 10
 """Each has the exporter's own retries. With no end, a batch that is always refused would block the rest."""

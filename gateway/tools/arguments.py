@@ -7,7 +7,7 @@ from typing import Any
 
 from gateway.config.settings import LimitSettings
 from gateway.core.errors import InvalidArguments
-from gateway.core.json import JsonObject, nested_deeper
+from gateway.core.json import JsonObject, TooDeep, parse_json
 
 INTEGERS = range(-(2**63), 2**63)
 _FORBIDDEN = re.compile("[\0\ud800-\udfff]")
@@ -20,16 +20,12 @@ def read_arguments(text: str, limits: LimitSettings) -> JsonObject:
             f"The arguments are over {limits.arguments_size} bytes (limits.arguments_size)."
         )
     try:
-        value = _DECODER.decode(text.strip(" \t\r\n") or "{}")
-        too_deep = nested_deeper(value, limits.arguments_depth)
-    except json.JSONDecodeError as error:
+        value = parse_json(text.strip(" \t\r\n") or "{}", limits.arguments_depth, _DECODER.decode)
+    except TooDeep:
+        message = f"The arguments nest over {limits.arguments_depth} deep (limits.arguments_depth)."
+        raise InvalidArguments(message) from None
+    except ValueError as error:
         raise InvalidArguments(f"The arguments are not JSON: {error}.") from None
-    except RecursionError:
-        too_deep = True
-    if too_deep:
-        raise InvalidArguments(
-            f"The arguments nest over {limits.arguments_depth} deep (limits.arguments_depth)."
-        )
     if not isinstance(value, dict):
         raise InvalidArguments("The arguments must be a JSON object.")
     if ("\\u" in text or not text.isascii()) and _has_forbidden_text(value):

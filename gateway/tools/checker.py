@@ -15,8 +15,9 @@ from gateway.tools.schema import BadSchema, flattened, inlined, pruned
 from gateway.tools.shape import Shape, exactly
 
 _MOST_FAULTS = 5
-_MOST_EXPLAINED = 2000
-"""The validator gathers every fault before it gives the first, and each value may be one."""
+MOST_EXPLAINED = 2000
+"""A validator gathers every fault before it gives the first, and each value may be one."""
+TOO_MANY = "The arguments do not fit the schema, and are too large to say where."
 
 Place = tuple[str | int, ...]
 
@@ -60,8 +61,8 @@ class Checker:
                     raise _undeclared((name,), self.names)
         checked: JsonObject = self._converted(arguments | hidden, self._top, ())
         if not validator.is_valid(checked):
-            if encode(checked).count(b",") > _MOST_EXPLAINED:
-                raise InvalidArguments("The arguments do not fit the schema, and are too large to say where.")
+            if encode(checked).count(b",") > MOST_EXPLAINED:
+                raise InvalidArguments(TOO_MANY)
             raise invalid(_faults(validator.iter_errors(checked)))
         for name, default in self._defaults.items():
             # Some schemas give a default that they would refuse.

@@ -17,10 +17,10 @@ from gateway.tools.schema import BadSchema, with_parts
 from gateway.tools.scope import Scope
 from gateway.tools.source import Operation
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
-class Offer:
+class Terms:
     """The terms on which one source's operations become tools. Raises `SettingError`, as `tools` does."""
 
     def __init__(self, source: str, settings: SourceSettings | None) -> None:
@@ -39,7 +39,7 @@ class Offer:
             except BadSchema as error:
                 if not self._written_elsewhere:
                     raise SettingError(f'the tool "{operation.name}" cannot be used: {error}') from None
-                logger.warning("A tool is left out: %r: %s", operation.name, error)
+                log.warning("A tool is left out: %r: %s", operation.name, error)
         for name in self.bind:
             # Ignoring a misspelt name would leave the real parameter to the model.
             if tools and not any(name in tool.bound for tool in tools):
@@ -48,20 +48,18 @@ class Offer:
                 )
             for tool in tools:
                 if _has_parameter(tool.definition["parameters"], name):
-                    logger.warning(
-                        "The model still fills %r inside an argument of the tool %r", name, tool.name
-                    )
+                    log.warning("The model still fills %r inside an argument of the tool %r", name, tool.name)
         return tools
 
 
 class OfferedTool:
-    def __init__(self, operation: Operation, offer: Offer) -> None:
-        self.name = portable(offer.prefix + operation.name)
-        self.source = offer.source
-        self.read_only = operation.read_only or operation.name in offer.read_only
+    def __init__(self, operation: Operation, terms: Terms) -> None:
+        self.name = portable(terms.prefix + operation.name)
+        self.source = terms.source
+        self.read_only = operation.read_only or operation.name in terms.read_only
         self._operation = operation
-        self._offer = offer
-        self._checker = Checker(operation.parameters, offer.bind)
+        self._terms = terms
+        self._checker = Checker(operation.parameters, terms.bind)
         self.bound = self._checker.hidden
         self.definition: JsonObject = {
             "name": self.name,
@@ -71,12 +69,12 @@ class OfferedTool:
 
     @cached_property
     def fingerprint(self) -> str:
-        bind = {name: self._offer.bind_sources[name] for name in self.bound}
+        bind = {name: self._terms.bind_sources[name] for name in self.bound}
         target = self._operation.target
         return digest([self.source, self.definition, self._checker.schema, self.read_only, bind, target])
 
     def check(self, arguments: JsonObject, user: User) -> JsonObject:
-        bound = {name: _bound_value(name, self._offer.bind, user) for name in self.bound}
+        bound = {name: _bound_value(name, self._terms.bind, user) for name in self.bound}
         try:
             checked = self._checker.check(arguments, bound)
         except BadSchema as error:  # In a part too deep to have been looked at when the tool was loaded.

@@ -14,10 +14,11 @@ from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
 from gateway.core.errors import CallError, InvalidArguments, NoAnswer
-from gateway.core.json import JsonObject, decode, encodable, encode
-from gateway.tools.checker import invalid
+from gateway.core.json import JsonObject, decode, encode
+from gateway.core.text import encodable
+from gateway.tools.checker import MOST_EXPLAINED, TOO_MANY, invalid
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Parameters:
@@ -40,11 +41,13 @@ class Parameters:
             if refined != arguments and self._through_types(refined) != refined:
                 raise TypeError("a validator must leave its own result unchanged")
         except ValidationError as error:
+            if error.error_count() > MOST_EXPLAINED:
+                raise InvalidArguments(TOO_MANY) from None
             raise invalid((fault["loc"], fault["msg"]) for fault in error.errors(include_url=False)) from None
         except CallError as error:
             raise InvalidArguments(str(error)) from None
         except Exception:
-            logger.exception("A validator of a tool's parameter is at fault")
+            log.exception("A validator of a tool's parameter is at fault")
             raise InvalidArguments("The tool could not check its arguments.") from None
         return refined
 

@@ -12,7 +12,7 @@ from gateway.core.user import User
 from gateway.tools.signature import Dependency, Signature
 from gateway.tools.threads import Worker
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Scope:
@@ -88,7 +88,7 @@ class Scope:
                 await held.released.wait()
         except Exception as error:
             if held.value.done():
-                logger.exception("Tearing down the dependency %s failed", dependency.name)
+                log.exception("Tearing down the dependency %s failed", dependency.name)
             else:
                 del self._held[dependency.factory]  # The next call tries again.
                 held.value.set_exception(error)

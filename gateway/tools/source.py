@@ -35,7 +35,7 @@ class Source(Protocol):
 
     @property
     def operations(self) -> Sequence[Operation] | None:
-        """What it offers, if that is known without a connection. These stay on offer while it is down."""
+        """What it offers, if that is known without a connection."""
 
     async def open(self, tracer_provider: Callable[[], "TracerProvider"]) -> None:
         """Get ready to run calls, without the network."""

@@ -13,13 +13,13 @@ from gateway.config.sources import SourceSettings
 from gateway.core.errors import SettingError
 from gateway.core.tasks import being_cancelled, stop
 from gateway.tools.base import Tool
-from gateway.tools.offered import Offer
+from gateway.tools.offered import Terms
 from gateway.tools.source import Operation, Source
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 IN_CODE = "code"
 """The source of the tools that are passed to `Gateway.from_file`."""
@@ -33,10 +33,10 @@ class _Entry:
     name: str
     path: tuple[str, ...]
     source: Source
-    offer: Offer
+    terms: Terms
     operations: Sequence[Operation] | None = None
     made: Sequence[Tool] = ()
-    offered: bool = False
+    listed: bool = False
     problem: str = "not connected yet"
     fault: SettingError | None = None
     retry: float = FIRST_RETRY
@@ -48,14 +48,16 @@ class Toolbox:
 
     def __init__(self, settings: Settings, extra: Sequence[Callable[..., Any]] = ()) -> None:
         self.tools: Mapping[str, Tool] = {}
-        """Replaced on every change, and never mutated."""
+        """All that a call could be sent to. Replaced on every change, and never mutated."""
+        self.offered: Mapping[str, Tool] = {}
+        """Those of them whose source is up."""
         self._entries: list[_Entry] = []
         self._tasks: list[asyncio.Task[None]] = []
         if extra:
-            self._add(_Entry(IN_CODE, (), _functions(extra), Offer(IN_CODE, None)))
+            self._add(_Entry(IN_CODE, (), _functions(extra), Terms(IN_CODE, None)))
         for name, source in settings.tools.items():
             with _under("tools", name):
-                self._add(_Entry(name, ("tools", name), _adapter(source, settings), Offer(name, source)))
+                self._add(_Entry(name, ("tools", name), _adapter(source, settings), Terms(name, source)))
 
     async def start(self, tracer_provider: Callable[[], "TracerProvider"]) -> None:
         """Connect to the sources. One that is down or slow is waited for in the background.
@@ -71,7 +73,7 @@ class Toolbox:
                 for entry in self._entries:
                     await entry.tried.wait()
         except TimeoutError:
-            logger.warning("Starting without these sources of tools: %s", ", ".join(self.problems()))
+            log.warning("Starting without these sources of tools: %s", ", ".join(self.problems()))
         for entry in self._entries:
             if entry.fault:
                 await self.close()
@@ -86,10 +88,14 @@ class Toolbox:
         """Why each source that is down is so."""
         return {entry.name: entry.problem for entry in self._entries if entry.problem}
 
+    def unlisted(self) -> dict[str, str]:
+        """The `problems` of the sources whose tools are not known."""
+        return {entry.name: entry.problem for entry in self._entries if not entry.listed}
+
     def _add(self, entry: _Entry) -> None:
         self._entries.append(entry)
         if (operations := entry.source.operations) is not None:
-            entry.operations, entry.made = operations, entry.offer.tools(operations)
+            entry.operations, entry.made = operations, entry.terms.tools(operations)
             self._admit(entry)
 
     async def _keep(self, entry: _Entry) -> None:
@@ -106,20 +112,20 @@ class Toolbox:
 
     async def _publish(self, entry: _Entry, operations: Sequence[Operation]) -> None:
         if operations is not entry.operations:
-            entry.made = await asyncio.to_thread(entry.offer.tools, operations)
+            entry.made = await asyncio.to_thread(entry.terms.tools, operations)
             entry.operations = operations
         elif not entry.problem:
             return entry.tried.set()
         was_down = entry.problem and entry.tried.is_set()
         self._admit(entry)
         if was_down:
-            logger.info("The source of tools %r is back", entry.name)
+            log.info("The source of tools %r is back", entry.name)
         entry.fault, entry.retry = None, FIRST_RETRY
         return entry.tried.set()
 
     def _admit(self, entry: _Entry) -> None:
         """A name stays with the source that has it now."""
-        owners = {tool.name: other for other in self._offered() if other is not entry for tool in other.made}
+        owners = {tool.name: other for other in self._listed() if other is not entry for tool in other.made}
         for tool in entry.made:
             if (owner := owners.get(tool.name)) is entry:
                 raise SettingError(f'the source "{entry.name}" has two tools named "{tool.name}"; rename one')
@@ -129,26 +135,30 @@ class Toolbox:
                     f"give one of them a prefix, such as `prefix: {entry.name}_`"
                 )
             owners[tool.name] = entry
-        entry.offered, entry.problem = True, ""
+        entry.listed, entry.problem = True, ""
         self._collect()
 
     def _went_down(self, entry: _Entry, error: BaseException) -> None:
         problem = str(error).partition("\n")[0][:300] or type(error).__name__
         if problem != entry.problem:
-            logger.warning("The source of tools %r is down: %r", entry.name, problem)
+            log.warning("The source of tools %r is down: %r", entry.name, problem)
         entry.problem = problem
         entry.fault = error if isinstance(error, SettingError) else None
         entry.tried.set()
-        # A tool that needs no standing connection stays: its next call may well get through.
-        if entry.offered and (entry.fault or entry.source.operations is None):
-            entry.offered = False
-            self._collect()
+        # A call that was already held may still try a tool that needs no standing connection.
+        if entry.fault or entry.source.operations is None:
+            entry.listed = False
+        self._collect()
 
-    def _offered(self) -> list[_Entry]:
-        return [entry for entry in self._entries if entry.offered]
+    def _listed(self) -> list[_Entry]:
+        return [entry for entry in self._entries if entry.listed]
 
     def _collect(self) -> None:
-        self.tools = {tool.name: tool for entry in self._offered() for tool in entry.made}
+        tools = {tool.name: tool for entry in self._listed() for tool in entry.made}
+        offered = {tool.name: tool for entry in self._listed() if not entry.problem for tool in entry.made}
+        # Others tell a change by the mapping's identity.
+        self.tools = self.tools if tools == self.tools else tools
+        self.offered = self.offered if offered == self.offered else offered
 
 
 def _adapter(source: SourceSettings, settings: Settings) -> Source:

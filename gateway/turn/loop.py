@@ -117,15 +117,12 @@ class Loop:
 
         round = self._empty_round()
         step.open_round = round.id
-        journal = self._door.admit(self._visit.passage, round, ours, self._offer.ours, self._trail)
-        self._trail.journals.append(journal)
         try:
             with self._visit.waiting():
-                await self._door.advance(self._visit.passage, journal)
+                return await self._door.take(self._visit.passage, round, ours, self._offer.ours, self._trail)
         except Overtaken:
             self._trail.steps.pop()
             return await self._trail.resume()
-        return journal
 
     async def _after_calls(self, journal: Journal, results: dict[str, str]) -> Finished | None:
         round, step = journal.round, self._trail.steps[-1]

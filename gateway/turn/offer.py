@@ -34,7 +34,7 @@ class Offer(Struct, frozen=True):
 class Offers:
     def __init__(self, toolbox: Toolbox) -> None:
         self._toolbox = toolbox
-        self._tools = toolbox.tools
+        self._tools = toolbox.offered
         self._menus: LRUCache[object, Menu] = LRUCache(1024)
 
     def tools_for(self, user: User, edition: Edition, model: str | None = None) -> list[Tool]:
@@ -42,7 +42,9 @@ class Offers:
         narrowed = edition.settings.models[model].tools if model else None
         on_model = Globs(("*",) if narrowed is None else narrowed)
         return [
-            tool for name, tool in self._toolbox.tools.items() if grant.allows_tool(name) and name in on_model
+            tool
+            for name, tool in self._toolbox.offered.items()
+            if grant.allows_tool(name) and name in on_model
         ]
 
     def make(self, request: TurnRequest, caller: Caller, edition: Edition) -> Offer:
@@ -65,8 +67,8 @@ class Offers:
         return Offer(ours, theirs, {**fields, "tools": tools})
 
     def _menu(self, user: User, edition: Edition, model: str) -> Menu:
-        if self._tools is not self._toolbox.tools:
-            self._tools = self._toolbox.tools
+        if self._tools is not self._toolbox.offered:
+            self._tools = self._toolbox.offered
             self._menus.clear()
         key = edition.policy.version, user.roles, edition.settings.models[model].tools
         try:

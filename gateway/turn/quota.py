@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from cachetools import LRUCache
 
-from gateway.core.clock import DAY
 from gateway.core.errors import RateLimited, StoreUnavailable
 from gateway.core.records import RoundRecord
+from gateway.core.units import DAY
 from gateway.core.user import User
 from gateway.policy.roles import Grant, Rate
 from gateway.store.base import Count, Spending, Store, Tally, Usage

@@ -7,9 +7,10 @@ from msgspec import Struct
 from gateway.calls.call import APPROVAL_ID
 from gateway.core.chat import text_of
 from gateway.core.json import JsonObject
+from gateway.core.units import KIB
 from gateway.policy.words import Words
 
-_LONGEST = 16 * 1024
+_LONGEST = 16 * KIB
 _STOPS = ".!。！ \t\r\n"  # noqa: RUF001
 _SEPARATOR = re.compile(r"\s*[-–—]\s+|[\s,.:;!。，、！]+|$")  # noqa: RUF001
 _ID = re.compile(rf"\(?({APPROVAL_ID.pattern})\)?(?!\w)", re.IGNORECASE | re.ASCII)

@@ -12,11 +12,11 @@ from msgspec import Struct
 
 from gateway.calls.journal import Journal, Journals, Overtaken
 from gateway.core.chat import Reply
-from gateway.core.clock import DAY
 from gateway.core.errors import BadRequest, GatewayError, StoreUnavailable
 from gateway.core.ids import random_hex
 from gateway.core.json import digest, encode
 from gateway.core.records import RAN
+from gateway.core.units import DAY, MINUTE
 from gateway.core.user import Caller
 from gateway.store.base import Change
 from gateway.turn.history import Step
@@ -24,7 +24,7 @@ from gateway.turn.request import Retry, TurnRequest
 
 T = TypeVar("T")
 
-RETRY_WINDOW = 35 * 60.0
+RETRY_WINDOW = 35 * MINUTE
 """The OpenAI SDKs try three times, for up to ten minutes each."""
 _LATE = 10.0
 """A busy replica may read a first try this many seconds after another has read its retry."""

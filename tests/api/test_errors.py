@@ -48,6 +48,8 @@ def test_a_model_outside_the_roles_is_neither_listed_nor_served(start, model):
         (b'{"a":' + b"[" * 128 + b"]" * 128 + b"}", 400, "limits.request_depth"),
         (b"[" * 500_000, 400, "limits.request_depth"),
         (b"[" + b"[]," * 1_000_000, 413, "limits.request_values"),
+        (HELLO | {"tools": [{}] * 50_000}, 413, "limits.request_objects"),
+        (HELLO | {"messages": [1] * 400_000}, 413, "limits.request_messages"),
         (b" " * (32 * 1024 * 1024 + 1), 413, "limits.request_size"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

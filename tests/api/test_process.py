@@ -76,9 +76,15 @@ def test_huge_requests_are_served_or_refused_under_a_cap_on_memory_and_time(proc
     resource.prlimit(process.pid, resource.RLIMIT_CPU, (30, 30))
     model.respond = lambda body: "x" * 1_000_000
 
-    many = [{"role": "user", "content": "a"}] * 300_000
+    many = [{"role": "user", "content": "a"}] * 40_000
     assert "limits.request_messages" in send(process, "POST", "/v1/chat/completions", messages=many).text
     assert "limits.request_messages" in send(process, "POST", "/v1/responses", input=many).text
+
+    parts = [{"role": "user", "content": [{"type": "input_text", "text": "a"}] * 30_000}]
+    assert "limits.request_objects" in send(process, "POST", "/v1/responses", input=parts * 10).text
+    first = send(process, "POST", "/v1/responses", input=parts).json()["id"]
+    second = send(process, "POST", "/v1/responses", input=parts, previous_response_id=first)
+    assert "limits.request_objects" in second.text
 
     long = [{"role": "user", "content": f"no{' ' * 30_000_000}."}]
     assert send(process, "POST", "/v1/chat/completions", messages=long).status_code == 200

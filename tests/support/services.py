@@ -20,6 +20,8 @@ class Echo(Starlette):
         super().__init__(routes=[Route("/{path:path}", self.answer, methods=METHODS)])
 
     async def answer(self, request):
+        if (request.method, request.url.path) == ("HEAD", "/"):  # The gateway only asks whether it is up.
+            return Response()
         seen = {
             "method": request.method,
             "path": request.scope["raw_path"].decode(),

@@ -205,12 +205,15 @@ def test_an_http_write_waits_for_its_approval_and_sends_the_calls_key(echo, mode
 
 def test_a_held_write_outlasts_an_outage_of_its_service(model, start):
     with reserved_port() as port:
-        gateway = start({"tools": {"stock": replies(f"http://127.0.0.1:{port}")}})
-        model.respond, chat, http = obey, Chat(gateway.client()), gateway.http()
-        chat.say('write {"kind": "latin"}')
+        with serve(Echo(), port):
+            gateway = start({"tools": {"stock": replies(f"http://127.0.0.1:{port}")}})
+            model.respond, chat, http = obey, Chat(gateway.client()), gateway.http()
+            chat.say('write {"kind": "latin"}')
         Chat(gateway.client("grace")).say('read {"kind": "latin"}')
         until(lambda: "cannot be reached" in http.get("/readyz").text)
-        assert '"write"' in http.get("/v1/tools").text
+        assert http.get("/v1/tools").json()["data"] == []
+        assert "no tool named" in Chat(gateway.client("grace")).say('read {"kind": "latin"}').content
+        assert gateway.outcomes("read") == ["failed", "unknown_tool"]
         with serve(Echo(), port):
             assert chat.say("yes").content == "café"
 

@@ -7,21 +7,21 @@ and all before it, so that the next request writes the same ones again.
 
 import re
 from collections.abc import Collection
-from itertools import accumulate
 
 import msgspec
 from msgspec import Struct
 from xxhash import xxh3_128_hexdigest
 
-from gateway.api.body import check_length, too_large
+from gateway.api.body import check_amount, check_length
 from gateway.api.responses import items
 from gateway.calls.call import APPROVAL_ID
 from gateway.core.errors import BadRequest, NotFound, StoreUnavailable
 from gateway.core.json import JsonObject, encode
+from gateway.core.units import KIB
 from gateway.store.base import Member
 from gateway.turn.visit import Visit
 
-_BLOCK_SIZE = 16 * 1024
+_BLOCK_SIZE = 16 * KIB
 _REACH = 32
 """How many earlier links each one names, so that one read fetches that many."""
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
@@ -62,8 +62,11 @@ class Archive:
         whole = await self._follow(previous) + self._added if previous else self._added
         if whole is not given:  # What a request only names counts as if it had been sent.
             check_length(whole, self._limits)
-            if any(size > self._limits.request_size for size in accumulate(map(len, map(encode, whole)))):
-                raise too_large(self._limits)
+            size = objects = 0
+            for item in map(encode, whole):
+                size, objects = size + len(item), objects + item.count(b'{"type":')
+                check_amount(size, "size", self._limits)
+                check_amount(objects, "objects", self._limits)
         return whole
 
     async def save(self, response: JsonObject) -> bool:

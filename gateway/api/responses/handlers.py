@@ -1,6 +1,6 @@
 """Create, retrieve and delete."""
 
-from gateway.api.body import check_length, too_large
+from gateway.api.body import check_amount, check_length
 from gateway.api.http import EventStream, Http
 from gateway.api.responses import items
 from gateway.api.responses.archive import Archive
@@ -72,7 +72,5 @@ async def _questions(visit: Visit, conversation: list[items.Item]) -> dict[str, 
         if isinstance(conversation[items.history_length(conversation) - 1], items.ApprovalRequest):
             raise  # What follows it may be an answer, which the model must not take for small talk.
         return {}
-    limits = visit.edition.settings.limits
-    if sum(len(questions.get(code, "")) for code in asked) > limits.request_size:
-        raise too_large(limits)
+    check_amount(sum(len(questions.get(code, "")) for code in asked), "size", visit.edition.settings.limits)
     return questions

@@ -10,10 +10,11 @@ from msgspec import convert, msgpack
 from msgspec.structs import astuple
 
 from gateway.config.store import StoreSettings
-from gateway.core.clock import DAY, Clock
+from gateway.core.clock import Clock
 from gateway.core.json import JsonObject
 from gateway.core.records import CallRecord
 from gateway.core.tasks import stop
+from gateway.core.units import DAY
 from gateway.store.base import (
     ANY,
     MOST_MEMBERS,

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from gateway.core.errors import SettingError
+from gateway.core.units import MIB
 from gateway.store.base import DEADLINE, FORMAT, MOST_MEMBERS, newer_format
 
 _APPLICATION = int.from_bytes(b"gtwy")
@@ -103,7 +104,7 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
     _use_log(db)
     db.executescript(
         "PRAGMA fullfsync = ON; PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;"
-        f"PRAGMA journal_size_limit = {16 << 20}"
+        f"PRAGMA journal_size_limit = {16 * MIB}"
     )
 
 

@@ -10,16 +10,17 @@ from sqlite3 import Connection
 
 from msgspec.structs import astuple
 
-from gateway.core.clock import DAY, Clock
+from gateway.core.clock import Clock
 from gateway.core.json import as_text
 from gateway.core.records import CallRecord, Outcome
 from gateway.core.tasks import stop
+from gateway.core.units import DAY, MIB
 from gateway.store.base import ANY, Change, Count, Document, Member, Search, Spending, Tally, Usage
 from gateway.store.entries import pack, unpack
 from gateway.store.sqlite.database import Database, Needs, Row, insert
 from gateway.store.upkeep import SWEEP_EVERY, SWEEP_STEP, kept_days, repeat
 
-_STEP_BYTES = 4 << 20
+_STEP_BYTES = 4 * MIB
 _SIZES = {"documents": "length(value)", "members": "length(value)", "ledger": "length(entry)"}
 _DOCUMENTS = "SELECT owner, key, value, version FROM documents"
 _RECORD = """INSERT INTO ledger VALUES {} ON CONFLICT (id) DO UPDATE

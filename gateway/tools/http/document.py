@@ -12,7 +12,7 @@ from gateway.tools.http.components import Components
 from gateway.tools.http.endpoint import FORM, SAFE_METHODS, Endpoint, Slot
 from gateway.tools.schema import BadSchema
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _METHODS = ("get", "head", "post", "put", "patch", "delete")
 _MEDIA_TYPES = tuple(
@@ -64,7 +64,7 @@ class Document:
                         yield self._describe(name, method.upper(), base_url.rstrip("/") + path, item)
                 except (BadSchema, AttributeError, LookupError, TypeError) as error:
                     why = error if isinstance(error, BadSchema) else f"it is malformed ({error!r})"
-                    logger.warning("The operation %s %r is left out: %s", method.upper(), path, why)
+                    log.warning("The operation %s %r is left out: %s", method.upper(), path, why)
 
     def _describe(self, name: str, method: str, url: str, item: JsonObject) -> Described:
         operation, inputs = item[method.lower()], _Inputs()

@@ -11,12 +11,13 @@ from msgspec import Struct
 from gateway.config.sources import PLACEHOLDER
 from gateway.core.errors import InvalidArguments
 from gateway.core.json import JsonObject, as_text, encode
+from gateway.core.units import KIB
 from gateway.tools.arguments import quoted
 from gateway.tools.http.headers import header_value
 
 FORM = "application/x-www-form-urlencoded"
 SAFE_METHODS = ("GET", "HEAD")
-_LONGEST_URL = 16 * 1024
+_LONGEST_URL = 16 * KIB
 _DELIMITERS = {"spaceDelimited": " ", "pipeDelimited": "|"}
 
 Place = Literal["path", "query", "header", "field", "body"]

@@ -2,18 +2,19 @@
 
 import asyncio
 import time
-from base64 import b64encode
 from urllib.parse import quote_plus
 
 import httpx2
 import msgspec
+from aiohttp import encode_basic_auth
 
 from gateway.config.sources import OAuthSettings
+from gateway.core.units import MIB
 from gateway.tools.http.body import read_body
 from gateway.tools.http.headers import header_value
 
 _DEADLINE = 10.0
-_MOST_BYTES = 1024 * 1024
+_MOST_BYTES = MIB
 
 
 class _Grant(msgspec.Struct):
@@ -73,6 +74,6 @@ class Tokens:
         if settings.send_secret == "body":
             form |= {"client_id": settings.client_id, "client_secret": settings.client_secret}
         else:
-            pair = f"{quote_plus(settings.client_id)}:{quote_plus(settings.client_secret)}"
-            headers["authorization"] = f"Basic {b64encode(pair.encode()).decode()}"
+            pair = quote_plus(settings.client_id), quote_plus(settings.client_secret)
+            headers["authorization"] = encode_basic_auth(*pair)
         return httpx2.Request("POST", settings.token_url, headers=headers, data=form)

@@ -5,12 +5,11 @@ import re
 import httpx2
 
 from gateway.core.errors import NoAnswer, ToolError
-from gateway.core.json import decode, nested_deeper
+from gateway.core.json import parse_json
 
 _TEXT = re.compile(r"text/.*|.*[/+-](?:json|ndjson|xml|yaml|urlencoded|javascript)")
 _JSON = re.compile(r".*[/+]json")
 _OURS = (401, 403, 407)
-_DEEPEST = 128
 
 
 class ServiceFailed(Exception):
@@ -37,17 +36,6 @@ def result_of(response: httpx2.Response, body: bytes, limit: int, *, is_write: b
         if is_write:  # It went through, and a failure would invite the model to try again.
             return f"The service answered {status}, with a body that is not valid JSON."
         raise ServiceFailed("the service's reply is not valid JSON") from None
-
-
-def parse_json(content: bytes | str) -> object:
-    """Raises `ValueError`, also for JSON too deep to be masked and stored."""
-    try:
-        value = decode(content)
-        if not nested_deeper(value, _DEEPEST):
-            return value
-    except RecursionError:
-        pass
-    raise ValueError("it is nested too deep")
 
 
 def _text(response: httpx2.Response, kind: str, body: bytes, limit: int) -> str:

@@ -29,10 +29,12 @@ class HttpSource:
         self.operations: Sequence[Operation] | None = None
         self.service = Service(source)
         self._result_size = settings.limits.result_size
-        self._unreached: set[str] = set()
+        self._doubted: set[str] = set()
+        """The origins that have not been reached since the start, or since a call missed them."""
         self._missed = asyncio.Event()
 
     def operation(self, name: str, description: str, parameters: JsonObject, endpoint: Endpoint) -> Operation:
+        self._doubted.add(origin(httpx2.URL(endpoint.url)))
         return Operation(
             name=name,
             description=description,
@@ -47,12 +49,11 @@ class HttpSource:
         await self.service.open(tracer_provider)
 
     async def watch(self, publish: Publish) -> None:
-        """A service has no standard way to say that it is well, so it counts as up until a call misses it."""
         while True:
             self._missed.clear()
-            for address in tuple(self._unreached):
+            for address in tuple(self._doubted):
                 await self._probe(address)
-                self._unreached.discard(address)
+                self._doubted.discard(address)
             await publish(self.operations or ())
             await self._missed.wait()
 
@@ -60,12 +61,15 @@ class HttpSource:
         await self.service.aclose()
 
     async def _probe(self, address: str) -> None:
+        """A sound service may make anything of this request, so only a failure to connect counts."""
         try:
             async with asyncio.timeout(_PROBE_DEADLINE):
                 response = await self.service.handle_async_request(httpx2.Request("HEAD", address))
                 await response.aclose()
-        except (httpx2.RequestError, TimeoutError) as error:
-            raise ServiceFailed(f"{address} cannot be reached: {describe(error)}") from None
+        except NOT_SENT as error:
+            raise _unreachable(address, error) from None
+        except (httpx2.RequestError, TimeoutError):
+            pass
 
     async def _call(
         self, endpoint: Endpoint, arguments: JsonObject, context: Context, scope: Scope
@@ -79,12 +83,16 @@ class HttpSource:
             response = await send(self.service, request)
             body = await read_body(response, self._result_size)
         except NOT_SENT as error:
-            self._unreached.add(origin(request.url))
+            self._doubted.add(origin(request.url))
             self._missed.set()
-            raise ServiceFailed(f"{origin(request.url)} cannot be reached: {describe(error)}") from None
+            raise _unreachable(origin(request.url), error) from None
         except httpx2.RequestError as error:
             raise NoAnswer(f"{origin(request.url)} gave no whole answer: {describe(error)}") from None
         return result_of(response, body, self._result_size, is_write=is_write)
+
+
+def _unreachable(address: str, error: Exception) -> ServiceFailed:
+    return ServiceFailed(f"{address} cannot be reached: {describe(error)}")
 
 
 async def send(transport: httpx2.AsyncBaseTransport, request: httpx2.Request) -> httpx2.Response:

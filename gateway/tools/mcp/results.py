@@ -6,8 +6,8 @@ from mcp import types
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from gateway.core.errors import NoAnswer, ToolError
-from gateway.core.json import as_text
-from gateway.tools.http.reply import ServiceFailed, not_shown, parse_json
+from gateway.core.json import as_text, parse_json
+from gateway.tools.http.reply import ServiceFailed, not_shown
 from gateway.tools.http.service import NOT_SENT, describe
 
 # The SDK also uses these for a reply that it lost or could not read.

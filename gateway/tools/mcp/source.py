@@ -18,6 +18,7 @@ from gateway.config.settings import Settings
 from gateway.config.sources import SourceSettings
 from gateway.core.errors import NoAnswer
 from gateway.core.json import JsonObject
+from gateway.core.units import MIB
 from gateway.tools.base import Context
 from gateway.tools.http.reply import ServiceFailed
 from gateway.tools.http.service import Service
@@ -31,7 +32,7 @@ RELIST_EVERY = 10.0
 """Listing is also how a silent loss is found, and it keeps an idle session alive."""
 _MOST_PAGES = 1000
 _LEAST_PATIENCE = 30.0
-_LEAST_MESSAGE = 1024 * 1024
+_LEAST_MESSAGE = MIB
 
 
 class McpSource:

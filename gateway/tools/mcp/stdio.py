@@ -17,7 +17,7 @@ from mcp.os.posix.utilities import terminate_posix_process_tree
 from mcp.shared.message import SessionMessage
 from mcp.types import PARSE_ERROR, ErrorData, JSONRPCError, jsonrpc_message_adapter
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _GRACE = 2.0
 _EDGE = 256
@@ -106,5 +106,5 @@ def _message(line: bytes, whole: bool, limit: int) -> Any:
             jsonrpc="2.0", id=int(found[1] or found[2]), error=ErrorData(code=PARSE_ERROR, message=why)
         )
     if line.strip():
-        logger.warning("An MCP server wrote a line that is no message; it should log to standard error")
+        log.warning("An MCP server wrote a line that is no message; it should log to standard error")
     return None

@@ -8,6 +8,7 @@ import pytest
 from fastapi import FastAPI, Request, Response
 from hypothesis import given
 from hypothesis import strategies as st
+from starlette.routing import Router
 
 from gateway import NoAnswer, ToolError, User
 from gateway.core.errors import InvalidArguments
@@ -126,18 +127,25 @@ async def test_nothing_is_sent_for_a_user_whose_header_cannot_be_made(echo, user
     assert echo.requests == []
 
 
-async def test_a_service_that_is_down_is_reported_and_keeps_its_tools(echo):
+async def test_a_service_that_is_down_at_the_start_or_later_takes_only_its_own_tools_off_offer(echo):
     with reserved_port() as port:
-        async with started(
-            stock=source(f"http://127.0.0.1:{port}"), up=source(echo.url, prefix="up_")
-        ) as toolbox:
-            with pytest.raises(ServiceFailed, match="cannot be reached"):
-                await run(toolbox, "write")
-            assert "cannot be reached" in (await eventually(toolbox.problems))["stock"]
-            assert list(toolbox.tools) == ["read", "write", "up_read", "up_write"]
-            with serve(Echo(), port):
-                await eventually(lambda: not toolbox.problems())
-                assert (await run(toolbox, "write"))["method"] == "POST"
+        sources = {"stock": source(f"http://127.0.0.1:{port}"), "up": source(echo.url, prefix="up_")}
+        async with started(**sources) as toolbox:
+            for _ in range(2):
+                assert "cannot be reached" in (await eventually(toolbox.problems))["stock"]
+                assert list(toolbox.offered) == ["up_read", "up_write"]
+                with serve(Echo(), port):
+                    await eventually(lambda: "write" in toolbox.offered)
+                    assert not toolbox.problems()
+                    assert (await run(toolbox, "write"))["method"] == "POST"
+                with pytest.raises(ServiceFailed, match="cannot be reached"):
+                    await run(toolbox, "write")
+
+
+async def test_a_service_whose_front_page_is_broken_is_up():
+    with serve(Router(default=Response(status_code=502))) as url:
+        async with started(stock=source(url)) as toolbox:
+            assert list(toolbox.offered) == ["read", "write"]
 
 
 @pytest.fixture
@@ -178,8 +186,8 @@ async def test_one_oauth_token_serves_every_call_until_it_is_refused(echo, issue
 async def test_an_expired_oauth_token_is_renewed(echo, issuer):
     issuer.lifetime = 0
     async with started(stock=source(echo.url, oauth=issuer.settings | {"send_secret": "body"})) as toolbox:
-        await run(toolbox, "read")
-        assert (await run(toolbox, "read"))["headers"]["authorization"] == "Bearer token-2"
+        first, second = [(await run(toolbox, "read"))["headers"]["authorization"] for _ in range(2)]
+        assert first != second
     assert (issuer.grants[0]["client_secret"], issuer.grants[0]["basic"]) == ("s:t", "")
 
 
