@@ -5,6 +5,7 @@ requests are alike and no answer can come from a cache.
 """
 
 import base64
+import json
 import random
 import re
 
@@ -53,14 +54,14 @@ def streamed(count, verb="say"):
     return job
 
 
-def conversation(count, encoding="utf-8"):
-    """`count` messages of 1 KB on average, with only the characters that the encoding has."""
+def conversation(count, spell=encode):
+    """`count` messages of 1 KB on average. Each has quotes, line breaks and characters outside ASCII."""
     lengths = random.Random(count)
     earlier = [
         {"role": ("user", "assistant")[n % 2], "content": f"(REF) {prose(n, lengths.randint(200, 1780))}"}
         for n in range(count - 1)
     ]
-    template = encode(earlier)[:-1].decode().encode(encoding, "replace")
+    template = spell(earlier)[:-1]
 
     async def job(client, ref):
         last = encode(opening(f"say 20 {ref}")[-1])
@@ -132,7 +133,8 @@ write = tool_round("resend_receipt")
 WORKLOADS = {
     "small": small,
     "long": conversation(199),
-    "ascii": conversation(199, "ascii"),
+    "ascii": conversation(199, lambda messages: encode(messages).decode().encode("ascii", "replace")),
+    "escaped": conversation(199, lambda messages: json.dumps(messages).encode()),
     "stream": streamed(100),
     "drip": streamed(100, "drip"),
     "read": read,

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from gateway.core.errors import ConfigError, NoAnswer, ToolError
     from gateway.core.user import User
     from gateway.tools.base import Context
-    from gateway.tools.python import Depends, tool
+    from gateway.tools.python.decorator import Depends, tool
 
 __all__ = ["Call", "ConfigError", "Context", "Depends", "Gateway", "NoAnswer", "ToolError", "User", "tool"]
 
@@ -18,12 +18,12 @@ _HOMES = {
     "Call": "calls.middleware",
     "ConfigError": "core.errors",
     "Context": "tools.base",
-    "Depends": "tools.python",
+    "Depends": "tools.python.decorator",
     "Gateway": "app",
     "NoAnswer": "core.errors",
     "ToolError": "core.errors",
     "User": "core.user",
-    "tool": "tools.python",
+    "tool": "tools.python.decorator",
 }
 
 if not TYPE_CHECKING:

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import traceback
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +12,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.endpoint import OpenEndpoint
+from gateway.api.lifespan import Lifespan
 from gateway.api.routes import api_routes, no_such_route
 from gateway.backends.connections import Connections
 from gateway.calls.approvals import Approvals
@@ -27,8 +27,8 @@ from gateway.calls.webhook import Webhook
 from gateway.config.load import Config, load_config
 from gateway.console.mount import console_routes
 from gateway.core.clock import Clock
-from gateway.core.errors import ConfigError, SettingError, StoreUnavailable
-from gateway.core.tasks import Tasks
+from gateway.core.errors import StoreUnavailable
+from gateway.core.tasks import Tasks, stop
 from gateway.reload import Watcher, make_edition
 from gateway.store.ledger import Ledger
 from gateway.store.open import make_store
@@ -59,8 +59,7 @@ class Gateway:
         self._tools = tools
         self._middleware = middleware
         self._listeners: list[Listener] = []
-        self._running = False
-        self._started_by_request: tuple[asyncio.Task[None], asyncio.Future[None]] | None = None
+        self._life = Lifespan(self._run)
         self._wire(config, clock or Clock())
 
     def _wire(self, config: Config, clock: Clock) -> None:
@@ -69,7 +68,7 @@ class Gateway:
         self._connections = Connections()
         self._tasks = Tasks()
         telemetry = Telemetry(settings)
-        with _located(config):
+        with config.located():
             toolbox = Toolbox(settings, self._tools)
             editions = Editions(make_edition(config, toolbox, self._connections, clock))
             store = make_store(settings, clock)
@@ -116,24 +115,24 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            if not self._running:
-                await self._start_by_request()
+            if not self._life.running:
+                await self._life.start_by_request()
             await self._app(scope, receive, send)
         elif scope["type"] == "lifespan":
-            await self._speak_lifespan(receive, send)
+            await self._life.speak(receive, send)
         else:
             await send({"type": "websocket.close"})
 
+    def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
+        return self._life.entered()
+
     @asynccontextmanager
-    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        if self._running:
-            yield
-            return
+    async def _run(self) -> AsyncIterator[None]:
         if self._used:
             self._wire(self.services.editions.current.config, self.services.clock)
         self._used, services = True, self.services
         async with AsyncExitStack() as stack:
-            with _located(services.editions.current.config):
+            with services.editions.current.config.located():
                 await self._open(stack)
             background = [
                 services.ledger.run(),
@@ -141,10 +140,8 @@ class Gateway:
                 Watcher(services, self._connections).run(),
                 Sweeper(services.journals, services.telemetry).run(),
             ]
-            await stack.enter_async_context(_in_background(background))
+            stack.push_async_callback(stop, *map(asyncio.create_task, background))
             stack.push_async_callback(self._drain)
-            self._running = True
-            stack.callback(setattr, self, "_running", False)
             yield
 
     async def _open(self, stack: AsyncExitStack) -> None:
@@ -174,36 +171,6 @@ class Gateway:
         except StoreUnavailable as error:
             log.error("The last ledger entries and usage could not be written. %s", error)
 
-    async def _speak_lifespan(self, receive: Receive, send: Send) -> None:
-        """Not left to Starlette, which would report a fault in the config as a traceback."""
-        await receive()
-        async with AsyncExitStack() as stack:
-            try:
-                await stack.enter_async_context(self.lifespan())
-            except Exception as error:  # noqa: BLE001  A server would take it for an app without a lifespan.
-                message = str(error) if isinstance(error, ConfigError) else traceback.format_exc()
-                await send({"type": "lifespan.startup.failed", "message": message})
-                return
-            await send({"type": "lifespan.startup.complete"})
-            await receive()
-        await send({"type": "lifespan.shutdown.complete"})
-
-    async def _start_by_request(self) -> None:
-        async def live(started: asyncio.Future[None]) -> None:
-            try:
-                async with self.lifespan():
-                    started.set_result(None)
-                    await asyncio.Event().wait()  # Until the loop closes, and cancels this task.
-            except Exception as error:
-                if started.done():
-                    raise
-                started.set_exception(error)
-
-        if self._started_by_request is None or self._started_by_request[0].done():
-            started = asyncio.get_running_loop().create_future()
-            self._started_by_request = asyncio.create_task(live(started)), started
-        await asyncio.shield(self._started_by_request[1])
-
     def _routes(self) -> ASGIApp:
         services = self.services
         unknown = OpenEndpoint(services, no_such_route)
@@ -214,22 +181,3 @@ class Gateway:
                 router, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
             )
         return router
-
-
-@contextmanager
-def _located(config: Config) -> Iterator[None]:
-    try:
-        yield
-    except SettingError as error:
-        raise ConfigError([config.fault(error)]) from None
-
-
-@asynccontextmanager
-async def _in_background(work: list[Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        yield
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)

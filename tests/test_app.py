@@ -71,14 +71,8 @@ def test_it_can_be_served_a_second_time(tmp_path, model, shop, mounted):
 
 
 def test_a_start_by_request_that_fails_is_answered_and_tried_again(tmp_path, model):
-    faults = [OSError("not yet")]
-
-    class Flaky(Gateway):
-        def lifespan(self, app=None):
-            if faults:
-                raise faults.pop()
-            return super().lifespan(app)
-
-    with serve(Starlette(routes=[Mount("/", Flaky.from_file(write_files(tmp_path, model.url)))])) as url:
+    path = write_files(tmp_path, model.url, {"store": "sqlite:///later/gateway.db"})
+    with serve(Starlette(routes=[Mount("/", Gateway.from_file(path))])) as url:
         assert httpx.get(f"{url}/healthz", timeout=20).status_code == 500
+        (tmp_path / "later").mkdir()
         assert httpx.get(f"{url}/readyz", timeout=20).json()["status"] == "ok"

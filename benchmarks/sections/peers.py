@@ -19,6 +19,7 @@ WORK = {
     "stream of 100 chunks": ("stream", 15, None),
     "one read-only tool round": ("read", 20, 2),
     "200 KB, 199 messages, all ASCII": ("ascii", None, None),
+    "200 KB, 199 messages, with \\u escapes": ("escaped", None, None),
     "stream of 100 chunks, 5 ms apart": ("drip", None, None),
 }
 

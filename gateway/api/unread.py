@@ -11,12 +11,13 @@ from msgspec import Raw, ValidationError
 from msgspec.json import Decoder
 
 from gateway.core.chat import Unread
-from gateway.core.json import JsonObject, decode
-from gateway.turn.exchanges import MUST_BE_READ, is_bare_text
+from gateway.core.json import JsonObject, decode, encode
+from gateway.turn.exchanges import SIGNS_OF_REASONING, is_bare_text
 
 _LONG = 4096
 _SHORT_ITEM = 64
 """For bodies and items below these sizes, one plain `decode` is faster."""
+_NEEDLESS_ESCAPES = (b"\\u", b"\\/")
 _decode_but_items = Decoder(dict[str, str | int | float | bool | JsonObject | list[Raw] | None]).decode
 _decode_unread = Decoder(Unread).decode
 
@@ -24,22 +25,23 @@ _decode_unread = Decoder(Unread).decode
 def decode_chat(body: bytes) -> Any:
     if len(body) < _LONG or not body.startswith(b"{") or not _is_utf8(body):
         return decode(body)
+    if _has_any(_NEEDLESS_ESCAPES, body):
+        body = encode(decode(body))
     fields: JsonObject = _decode_but_items(body)
-    if sum(len(value) for value in fields.values() if isinstance(value, list)) > len(body) / _SHORT_ITEM:
+    lists = {name: value for name, value in fields.items() if isinstance(value, list)}
+    if sum(map(len, lists.values())) * _SHORT_ITEM > len(body):
         return decode(body)
-    signs = _found(MUST_BE_READ, body)
-    for name, value in fields.items():
-        if isinstance(value, list):
-            fields[name] = _messages(value, signs) if name == "messages" else list(map(decode, value))
+    for name, items in lists.items():
+        fields[name] = _messages(items, body) if name == "messages" else list(map(decode, items))
     return fields
 
 
-def _messages(items: list[Raw], signs: list[bytes]) -> list[Any]:
-    messages = []
+def _messages(items: list[Raw], body: bytes) -> list[Any]:
+    messages, reasoning = [], _has_any(SIGNS_OF_REASONING, body)
     for item in items:
         try:
             message = _decode_unread(item)
-            if not is_bare_text(message.content) or (signs and _found(signs, bytes(item))):
+            if not is_bare_text(message.content) or (reasoning and _has_any(SIGNS_OF_REASONING, bytes(item))):
                 message = decode(item)
         except ValidationError:
             message = decode(item)
@@ -54,5 +56,5 @@ def _is_utf8(body: bytes) -> bool:
         return False
 
 
-def _found(signs: Iterable[bytes], json: bytes) -> list[bytes]:
-    return [sign for sign in signs if stringzilla.contains(json, sign)]  # Fifty times as fast as `in`.
+def _has_any(signs: Iterable[bytes], json: bytes) -> bool:
+    return any(stringzilla.contains(json, sign) for sign in signs)  # Fifty times as fast as `in`.

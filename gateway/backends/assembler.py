@@ -3,8 +3,9 @@
 from typing import Any
 
 from gateway.backends.calls import Calls
-from gateway.backends.failure import cut_off, reported, unreadable
+from gateway.backends.failure import cut_off, unreadable
 from gateway.backends.pieces import Pieces, collect, join, join_fields
+from gateway.backends.reports import reported
 from gateway.backends.usage import read_usage
 from gateway.core.chat import Choice, Reply, Said
 from gateway.core.json import JsonObject, TooDeep, parse_json

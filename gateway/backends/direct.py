@@ -16,8 +16,9 @@ from yarl import URL
 
 from gateway.backends.assembler import Assembler, read_object
 from gateway.backends.connections import Connections, Route
-from gateway.backends.failure import Failure, cut_off, refused, silent, too_large, unreachable
+from gateway.backends.failure import Failure, cut_off, silent, too_large, unreachable
 from gateway.backends.providers import api_key, base_url, secrets_of
+from gateway.backends.reports import refused
 from gateway.backends.sse import EventParser
 from gateway.config.models import ModelSettings
 from gateway.core.chat import Delta

@@ -3,7 +3,8 @@
 import re
 from contextlib import suppress
 
-from gateway.backends.failure import Failure, cut_off, refused, reported, silent, unreachable, unreadable
+from gateway.backends.failure import Failure, cut_off, silent, unreachable, unreadable
+from gateway.backends.reports import refused, reported
 
 _PREFIXES = re.compile(r"^(litellm\.\w+: |\w+(Exception|Error) - )+")
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from gateway.calls.edition import Edition
 from gateway.core.trace import Trace
 from gateway.core.user import Caller
-from gateway.tools.scope import Scope
+from gateway.tools.python.scope import Scope
 
 T = TypeVar("T")
 

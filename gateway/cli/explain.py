@@ -1,27 +1,24 @@
 """`gateway explain`: why one call is decided as it is, or what each role may do."""
 
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
+from gateway.calls.trial import Mistake, Trial, check_roles, read_json
 from gateway.cli.options import add_config, add_policy_options, moment, names, text
 from gateway.cli.sources import survey
 from gateway.cli.tables import print_table
 from gateway.config.load import Config, load_config
 from gateway.core.clock import Clock
-from gateway.core.decision import Ask, Facts
-from gateway.core.errors import BadRequest, InvalidArguments
+from gateway.core.decision import Ask
 from gateway.core.json import JsonObject
 from gateway.core.nearest import suggestion
-from gateway.core.tool import facts_of
 from gateway.core.user import User
-from gateway.policy.explain import Explanation, access, explain
-from gateway.policy.file import LATEST, EarlierCall, as_recent
+from gateway.policy.explain import Explanation, access
+from gateway.policy.file import LATEST, EarlierCall
 from gateway.policy.load import review_policy
 from gateway.policy.policy import Policy
-from gateway.tools.arguments import read_arguments
 from gateway.tools.base import Tool
 
 
@@ -41,6 +38,15 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    try:
+        _explain(args)
+    except Mistake as error:
+        print(f"gateway explain: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _explain(args: Namespace) -> None:
     config = load_config(args.config, stand_ins=args.offline)
     found = survey(config, offline=args.offline)
     review = review_policy(args.policy or config.settings.policy, config, found.tools, not found.missing)
@@ -49,45 +55,30 @@ def run(args: Namespace) -> int:
         print(warning)
     if args.tool is None and args.user is None and args.roles is None:
         _print_access(policy, found.tools, {role: (role,) for role in policy.roles})
-        return 0
+        return
     user = _user(args, config, policy)
     if args.tool is None:
         _print_access(policy, found.tools, {", ".join(user.roles) or user.id: user.roles})
-        return 0
+        return
     if not (tool := found.tools.get(args.tool)):
-        raise _mistake(f'there is no tool "{args.tool}"{suggestion(args.tool, found.tools)}')
-    _print_explanation(explain(policy, _facts(args, config, policy, user, tool)), policy)
-    return 0
+        raise Mistake(f'there is no tool "{args.tool}"{suggestion(args.tool, found.tools)}')
+    now = Clock().now() if args.now is None else args.now
+    if not 0 <= now < LATEST.timestamp():
+        raise Mistake(f"--now should lie between 1970 and {LATEST.year}")
+    trial = Trial(user, tool, args.args, args.lookup, args.recent, now)
+    _print_explanation(trial.explained(policy, config.settings.limits), policy)
 
 
 def _user(args: Namespace, config: Config, policy: Policy) -> User:
     keys = {key.user: key for key in reversed(config.settings.auth.keys)}
     key = keys.get(args.user)
     if args.roles is None and args.user is None:
-        raise _mistake("say who calls, with --user or --roles")
+        raise Mistake("say who calls, with --user or --roles")
     if args.roles is None and key is None:
-        raise _mistake(
-            f'give --roles too, since no key belongs to "{args.user}"{suggestion(args.user, keys)}'
-        )
-    for role in args.roles or ():
-        if role not in policy.roles:
-            raise _mistake(f'the policy has no role "{role}"{suggestion(role, policy.roles)}')
+        raise Mistake(f'give --roles too, since no key belongs to "{args.user}"{suggestion(args.user, keys)}')
+    check_roles(args.roles or (), policy)
     roles = key.roles if key and args.roles is None else args.roles
     return User(args.user or "someone", roles, (key.claims if key else {}) | (args.claims or {}))
-
-
-def _facts(args: Namespace, config: Config, policy: Policy, user: User, tool: Tool) -> Facts:
-    arguments = {}
-    if policy.grant(user.roles).allows_tool(tool.name):
-        try:
-            arguments = tool.check(read_arguments(args.args, config.settings.limits), user)
-        except InvalidArguments as error:
-            raise _mistake(f"--args would be refused before any rule is judged: {error}") from None
-    now = Clock().now() if args.now is None else args.now
-    if not 0 <= now < LATEST.timestamp():
-        raise _mistake(f"--now should lie between 1970 and {LATEST.year}")
-    lookups = {rule.name: args.lookup for rule in policy.rules if rule.lookup and args.lookup is not None}
-    return Facts(user, facts_of(tool), arguments, now, as_recent(args.recent, now), lookups)
 
 
 def _print_access(policy: Policy, tools: Mapping[str, Tool], columns: Mapping[str, tuple[str, ...]]) -> None:
@@ -123,13 +114,8 @@ def _who(ask: Ask) -> str:
 def _json(kind: Any) -> Callable[[str], Any]:
     def read(source: str) -> Any:
         try:
-            return TypeAdapter(kind).validate_json(source)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise ArgumentTypeError(" ".join([*map(str, first["loc"]), first["msg"]])) from None
+            return read_json(source, kind)
+        except Mistake as error:
+            raise ArgumentTypeError(str(error)) from None
 
     return read
-
-
-def _mistake(message: str) -> BadRequest:
-    return BadRequest(f"gateway explain: {message}", code="invalid_option")

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
-from gateway.core.json import JsonObject, decode
+from gateway.core.json import JsonObject, decode, encode
 
 
 class ToolCall(Struct, omit_defaults=True):
@@ -49,13 +49,20 @@ class Said(Struct, omit_defaults=True):
 
 
 class Unread(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
-    """A client's message that is only a text, which is still the JSON that came."""
+    """A client's message that is only a text, which is still JSON, spelled as `encode` spells it."""
 
     role: Literal["user", "assistant", "system", "developer"]
     content: Raw
+    name: str | UnsetType = UNSET
+    # A client that sends an SDK's message back as it is has these too.
+    annotations: tuple[()] | UnsetType | None = UNSET
+    audio: UnsetType | None = UNSET
+    function_call: UnsetType | None = UNSET
+    refusal: UnsetType | None = UNSET
+    tool_calls: UnsetType | None = UNSET
 
     def wire(self) -> JsonObject:
-        return {"role": self.role, "content": decode(self.content)}
+        return decode(encode(self), type=JsonObject)
 
 
 Sent = JsonObject | Unread

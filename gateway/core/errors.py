@@ -1,4 +1,4 @@
-"""The whole exception tree.
+"""The exceptions that cross from one package to another.
 
 GatewayError            reaches the client, in OpenAI's shape
   BadRequest            400
@@ -15,6 +15,7 @@ CallError               ends one call; the model reads about it
   InvalidArguments      it did not run
   ToolError             it ran, and the user is at fault
   NoAnswer              it was sent, and its end was not seen
+ServiceFailed           ends one call; only the log says why
 ConfigError             stops a start or a reload
 SettingError            becomes a ConfigError once its line is known
 """
@@ -118,6 +119,10 @@ class ToolError(CallError):
 
 class NoAnswer(CallError):
     """A request reached a tool's service, or may have, and no answer came: a write is then `unknown`."""
+
+
+class ServiceFailed(Exception):
+    """A tool's service cannot be used, and the user is not at fault."""
 
 
 @dataclass(frozen=True, order=True)

@@ -9,7 +9,7 @@ from typing import Annotated
 from gateway.core.user import User
 from gateway.demo.orders import Order, Orders
 from gateway.tools.base import Context
-from gateway.tools.python import Depends, tool
+from gateway.tools.python.decorator import Depends, tool
 
 
 def bookstore_tools(database: Path) -> list[Callable[..., Order]]:

@@ -9,6 +9,7 @@ from gateway.core.errors import ConfigError, Fault
 
 Signal = Literal["TRACES", "METRICS"]
 
+_LIMIT = re.compile(r"OTEL_\w+_(COUNT|LENGTH)_LIMIT")
 _HEADER = re.compile(r"""[\w.-]+ *=(?:(?![";\\])[ -~])*""", re.ASCII)
 
 
@@ -34,13 +35,16 @@ def grpc_compression(signal: Signal) -> Any:
     return Compression.Gzip if chosen == "gzip" else Compression.NoCompression
 
 
-def check_propagators() -> None:
-    """The tools' HTTP and MCP clients import this module, which raises on a name that it does not know."""
+def check_what_libraries_read() -> None:
+    """These would otherwise raise later, with a traceback. The tools' HTTP and MCP clients read both."""
     if os.environ.get(variable := "OTEL_PROPAGATORS"):
         try:
             import_module("opentelemetry.propagate")
         except ValueError as error:
             raise ConfigError([Fault(variable, 0, 0, f"{error} Install it, or leave it out.")]) from None
+    for variable, value in os.environ.items():
+        if _LIMIT.fullmatch(variable) and not re.fullmatch(r"\s*[0-9]*\s*", value):
+            raise ConfigError([Fault(variable, 0, 0, "should be a whole number, 0 or more")])
 
 
 def seconds(variable: str, default: int) -> float:

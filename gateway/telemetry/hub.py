@@ -27,7 +27,7 @@ class Telemetry:
 
     def __init__(self, settings: Settings) -> None:
         """Reads the `OTEL_*` variables, and raises `ConfigError` for one that cannot be used."""
-        environment.check_propagators()
+        environment.check_what_libraries_read()
         self.settings = settings.telemetry
         self.mask = Mask()
         """For exported prompts. Set it to the policy's, so that its `redact` keys count."""

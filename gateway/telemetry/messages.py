@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gateway.core.chat import Message, Reply, fields_of, text_of
-from gateway.core.json import JsonObject, as_text, encode, nested_deeper, parse_json
+from gateway.core.json import JsonObject, as_text, encode, parse_json
 from gateway.core.masking import Mask
 from gateway.core.records import RoundRecord
 from gateway.core.units import KIB
@@ -12,7 +12,6 @@ from gateway.telemetry import names
 
 BUDGET = 64 * KIB
 """Bytes of the newest messages that are kept. Masking runs on the event loop, so it must stay short."""
-_DEEPEST = 64
 
 
 def message_attributes(record: RoundRecord, mask: Mask) -> dict[str, str]:
@@ -33,7 +32,7 @@ def _newest(backwards: Iterator[JsonObject]) -> list[JsonObject]:
     """A message is kept whole or not at all: a cut could leave half a secret that the mask does not know."""
     kept, size = [], 0
     for message in backwards:
-        if nested_deeper(message, _DEEPEST) or (size := size + len(encode(message))) > BUDGET:
+        if (size := size + len(encode(message))) > BUDGET:
             kept.append({"role": "system", "parts": [{"type": "text", "content": "[messages left out]"}]})
             break
         kept.append(message)

@@ -8,7 +8,7 @@ from gateway.core.tool import ToolLike
 from gateway.core.user import User
 
 if TYPE_CHECKING:
-    from gateway.tools.scope import Scope
+    from gateway.tools.python.scope import Scope
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,8 @@ from gateway.core.json import JsonObject, digest
 from gateway.core.user import User
 from gateway.tools.base import Context
 from gateway.tools.checker import Checker
+from gateway.tools.python.scope import Scope
 from gateway.tools.schema import BadSchema, with_parts
-from gateway.tools.scope import Scope
 from gateway.tools.source import Operation
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from gateway.core.json import JsonObject
 from gateway.tools.base import Context
-from gateway.tools.scope import Scope
+from gateway.tools.python.scope import Scope
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider

@@ -164,7 +164,7 @@ class Toolbox:
 def _adapter(source: SourceSettings, settings: Settings) -> Source:
     """Each is imported here, so that a gateway pays only for the kinds that it uses."""
     if source.python:
-        from gateway.tools.functions import functions_in
+        from gateway.tools.python.modules import functions_in
 
         return _functions(functions_in(source.python, source.directory))
     if source.mcp:
@@ -181,7 +181,7 @@ def _adapter(source: SourceSettings, settings: Settings) -> Source:
 
 
 def _functions(functions: Sequence[Callable[..., Any]]) -> Source:
-    from gateway.tools.functions import FunctionSource
+    from gateway.tools.python.source import FunctionSource
 
     return FunctionSource(functions)
 

@@ -25,8 +25,7 @@ _REASONING = (
 )
 _MOST_BLOCKS = 16
 
-MUST_BE_READ = (b"\\u", b"\\/", b"<think", b"<details")
-"""JSON with one of these may not be spelled as `encode` would spell it, or may hold reasoning."""
+SIGNS_OF_REASONING = (b"<think", b"<details")
 is_bare_text = re.compile(rb'(?s)"(?! |\\[trn]).*+(?<![ )]")(?<!\\[trn]")').match
 """Whether JSON is a string that has no blank at either end, and does not end like a question."""
 

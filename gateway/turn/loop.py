@@ -12,13 +12,14 @@ from gateway.core.errors import ToolsFailed
 from gateway.core.ids import random_hex
 from gateway.core.json import JsonObject
 from gateway.core.records import Outcome
+from gateway.turn.call_ids import mend_ids
 from gateway.turn.events import CallEnded, Event, Finished
 from gateway.turn.history import History, Step
 from gateway.turn.offer import Offer
 from gateway.turn.request import TurnRequest
 from gateway.turn.trail import Trail
 from gateway.turn.visit import Visit
-from gateway.turn.voice import Voice, mend_ids
+from gateway.turn.voice import Voice
 from gateway.turn.waiting import wait_for
 
 _CUT_SHORT = ("length", "content_filter")

@@ -1,16 +1,10 @@
 """Joins the rounds of a turn into the one reply that the client sees."""
 
-import secrets
-import string
 from typing import Any
 
-from gateway.core.chat import Choice, Delta, Message, Reply, Said, ToolCall, text_of
+from gateway.core.chat import Choice, Delta, Reply, Said, ToolCall, text_of
 from gateway.core.json import JsonObject
 from gateway.turn.events import PARAGRAPH
-
-_ID_CHARACTERS = string.ascii_letters + string.digits
-_ID_LENGTH = 9
-"""What Mistral demands of a call's id."""
 
 
 class Voice:
@@ -68,15 +62,6 @@ def replayed(reply: Reply) -> Delta:
         for index, choice in enumerate(reply.choices)
     ]
     return Delta([{**reply.extra, "choices": choices}])
-
-
-def mend_ids(calls: list[ToolCall], messages: list[Message]) -> None:
-    """Give a new id to each call whose id is empty, or already stands for another call."""
-    taken = {str(m.get("tool_call_id")) for m in messages if isinstance(m, dict) and m["role"] == "tool"}
-    for call in calls:
-        while not call.id or call.id in taken:
-            call.id = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH))
-        taken.add(call.id)
 
 
 def _sum(total: Any, more: Any) -> Any:

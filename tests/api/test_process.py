@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from gateway.testing import call, raw
+from gateway.testing import call, hang, raw
 from tests.support.processes import GatewayProcess
 from tests.support.running import key, write_files
 from tests.support.waiting import until
@@ -33,7 +33,10 @@ HI = {"role": "user", "content": "Hi"}
 @pytest.fixture
 def process(tmp_path, model):
     (tmp_path / "tools.py").write_text(TOOLS)
-    settings = {"tools": {"shop": {"python": "tools.py"}}, "limits": {"client_stall": "2s"}}
+    settings = {
+        "tools": {"shop": {"python": "tools.py"}},
+        "limits": {"client_stall": "2s", "shutdown_grace": "2s"},
+    }
     with GatewayProcess(write_files(tmp_path, model.url, settings, {"rules": [WAIT]})) as process:
         yield process.ready()
 
@@ -53,6 +56,19 @@ def test_a_request_that_waits_for_an_approver_gets_its_question_on_sigterm(proce
         until(lambda: send(process, "GET", "/v1/approvals").json()["data"])
         assert process.stop() == 0
     assert "waits for approval by supervisor" in waiting.result().text
+    assert "Traceback" not in process.log.read_text()
+
+
+def test_a_request_that_outlasts_the_grace_period_is_told_to_try_again(process, model, stream):
+    model.script(hang())
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(send, process, "POST", "/v1/chat/completions", messages=[HI], stream=stream)
+        until(lambda: model.requests)
+        assert process.stop() == 0
+    assert (waiting.result().status_code, waiting.result().json()["error"]["code"]) == (
+        503,
+        "gateway_stopping",
+    )
     assert "Traceback" not in process.log.read_text()
 
 

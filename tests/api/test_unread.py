@@ -29,7 +29,12 @@ contents = texts | texts | st.none() | texts.map(lambda text: [{"type": "text", 
 messages = st.fixed_dictionaries(
     {"role": st.sampled_from(["user", "assistant", "assistant", "system", "tool"]), "content": contents}
 )
-with_more = st.builds(dict.__or__, messages, st.dictionaries(st.sampled_from(["name", "refusal"]), texts))
+more = st.dictionaries(
+    st.sampled_from(["name", "refusal", "annotations", "tool_calls", "other"]),
+    texts | st.sampled_from([None, [], [{"id": "a"}]]),
+    max_size=2,
+)
+with_more = st.builds(dict.__or__, messages, more)
 
 
 def exchange(prompt, answer):
@@ -49,9 +54,15 @@ def test_the_body_and_its_exchanges_are_the_same_as_if_all_was_read(conversation
 
 
 def test_only_the_messages_that_need_it_are_read():
-    conversation = [LONG, *exchange("é", "a\n"), *exchange("\0", "<think>"), LONG | {"name": "a"}, LONG]
+    conversation = [
+        LONG,
+        *exchange("é", "a\n"),
+        *exchange("\0", "<think>"),
+        LONG | {"a": 1},
+        LONG | {"refusal": None},
+    ]
     decoded = decode_chat(encode({"messages": conversation}))["messages"]
-    assert [position for position, each in enumerate(decoded) if isinstance(each, Unread)] == [0, 1, 6]
+    assert [position for position, each in enumerate(decoded) if isinstance(each, Unread)] == [0, 1, 3, 6]
 
 
 def test_they_arrive_whole_beside_hidden_rounds_and_after_an_approval(gateway, model):

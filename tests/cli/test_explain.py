@@ -70,7 +70,7 @@ def test_a_tool_outside_the_roles_is_denied(explain):
         (("--user", "adda", *REFUND), 'did you mean "ada"?'),
         (("--roles", "custmer", *REFUND), 'did you mean "customer"?'),
         (("--user", "ada", "--tool", "refund"), 'did you mean "refund_order"?'),
-        (("--user", "ada", "--tool", "refund_order", "--args", "{"), "--args would be refused"),
+        (("--user", "ada", "--tool", "refund_order", "--args", "{"), "the arguments would be refused"),
         (("--user", "ada", "--tool", "refund_order"), "order_id"),
     ],
 )

@@ -195,9 +195,9 @@ def test_the_policy_page_has_the_version_the_table_and_a_refused_edit(gateway, t
         ({"roles": ""}, "None of the user's roles has refund_order"),
         ({"roles": "custmer"}, 'did you mean "customer"'),
         ({"args": '{"order_id": 1}'}, "refused before any rule"),
-        ({"claims": "[]"}, "In claims:"),
-        ({"recent": '[{"args": {}}]'}, "In recent.0.tool:"),
-        ({"tool": "gone"}, "Choose one of the tools"),
+        ({"claims": "[]"}, "claims: Input should be an object"),
+        ({"recent": '[{"args": {}}]'}, "recent: 0.tool: Field required"),
+        ({"tool": "gone"}, "choose one of the tools"),
         (
             {"tool": "cancel_order", "args": '{"order_id": 7}', "lookup": '{"title": "Dune"}'},
             "Cancel order 7, Dune?",

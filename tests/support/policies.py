@@ -13,7 +13,7 @@ from gateway.tools.toolbox import Toolbox
 
 NOW = 1_700_000_000.0
 READS = ("get", "search", "query")
-IMPORTS = "from typing import Literal\nfrom gateway.tools.python import tool\n"
+IMPORTS = "from typing import Literal\nfrom gateway.tools.python.decorator import tool\n"
 BOOKSTORE = {
     "get_order_status": "order_id: int",
     "cancel_order": "order_id: int",

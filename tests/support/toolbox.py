@@ -8,7 +8,7 @@ from opentelemetry.trace import NoOpTracerProvider
 from gateway.config.settings import Settings
 from gateway.core.user import User
 from gateway.tools.base import Context
-from gateway.tools.scope import Scope
+from gateway.tools.python.scope import Scope
 from gateway.tools.toolbox import Toolbox
 
 ADA = User("ada", ("customer",), {"number": "7"})

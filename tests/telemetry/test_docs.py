@@ -10,7 +10,8 @@ from gateway.config.telemetry import TelemetrySettings
 from gateway.core.records import ApprovalRecord, Outcome
 from gateway.telemetry import names
 from gateway.telemetry.context import Tracer
-from gateway.telemetry.logs import JsonFormatter, log_call
+from gateway.telemetry.log_formats import JsonFormatter
+from gateway.telemetry.logs import log_call
 from tests.support.docs import ROOT, blocks
 
 PAGE = "docs/telemetry.md"

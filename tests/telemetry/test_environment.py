@@ -72,6 +72,7 @@ async def test_an_endpoint_for_traces_alone_exports_no_metrics(otlp, running, re
     [
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json", "http/protobuf or grpc"),
         ("OTEL_TRACES_EXPORTER", "zipkin", "otlp or none"),
+        ("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "many", "whole number"),
         ("OTEL_BSP_SCHEDULE_DELAY", "5s", "milliseconds"),
         ("OTEL_METRIC_EXPORT_INTERVAL", "0", "milliseconds"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "127.0.0.1:4318", "http://"),

@@ -10,7 +10,7 @@ from starlette.responses import PlainTextResponse
 
 from gateway import ToolError, tool
 from gateway.core.json import encode
-from gateway.telemetry.logs import JsonFormatter
+from gateway.telemetry.log_formats import JsonFormatter
 from gateway.testing import call, hang, raw, serve
 from tests.support.metrics import total
 from tests.support.shop import POLICY

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from gateway.core.records import Outcome
-from gateway.telemetry.logs import JsonFormatter, TerminalFormatter
+from gateway.telemetry.log_formats import JsonFormatter, TerminalFormatter
 
 SCRIPT = """
 import logging, os

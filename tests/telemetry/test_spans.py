@@ -138,9 +138,17 @@ async def test_prompts_that_are_asked_for_are_masked(otlp, running, records):
     ]
 
 
-@pytest.mark.parametrize("too_much", ["x" * 100_000, "[" * 500 + "]" * 500], ids=["long", "deep"])
-async def test_messages_are_kept_back_to_one_that_is_too_much(otlp, running, records, too_much):
-    prompt = [{"role": "tool", "content": too_much}, {"role": "user", "content": "last"}]
+async def test_a_result_too_deep_to_open_is_masked_as_text(otlp, running, records):
+    prompt = [{"role": "tool", "content": "[" * 500 + '{"token": "s3cr3t"}' + "]" * 500}]
+    async with running(prompts=True) as telemetry:
+        telemetry.round(records.round(telemetry.begin(None, None), prompt=prompt))
+
+    [message] = json.loads(otlp.spans()[0].attributes["gen_ai.input.messages"])
+    assert message["parts"][0]["response"].strip("[]") == '{"token": [masked]}'
+
+
+async def test_messages_are_kept_back_to_one_that_is_too_much(otlp, running, records):
+    prompt = [{"role": "tool", "content": "x" * 100_000}, {"role": "user", "content": "last"}]
     async with running(prompts=True) as telemetry:
         telemetry.round(records.round(telemetry.begin(None, None), prompt=prompt))
 

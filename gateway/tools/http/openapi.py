@@ -8,14 +8,13 @@ import httpx2
 from gateway.config.settings import Settings
 from gateway.config.sources import SourceSettings, checked_url, is_url
 from gateway.config.values import Globs
-from gateway.core.errors import ConfigError, SettingError
+from gateway.core.errors import ConfigError, ServiceFailed, SettingError
 from gateway.core.json import parse_json
 from gateway.core.nearest import suggestion
 from gateway.core.units import MIB
 from gateway.core.yaml import parse_yaml
 from gateway.tools.http.body import read_body
 from gateway.tools.http.document import Document
-from gateway.tools.http.reply import ServiceFailed
 from gateway.tools.http.service import describe, origin
 from gateway.tools.http.source import HttpSource, send
 from gateway.tools.source import Operation, Publish

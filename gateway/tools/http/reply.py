@@ -4,16 +4,12 @@ import re
 
 import httpx2
 
-from gateway.core.errors import NoAnswer, ToolError
+from gateway.core.errors import NoAnswer, ServiceFailed, ToolError
 from gateway.core.json import parse_json
 
 _TEXT = re.compile(r"text/.*|.*[/+-](?:json|ndjson|xml|yaml|urlencoded|javascript)")
 _JSON = re.compile(r".*[/+]json")
 _OURS = (401, 403, 407)
-
-
-class ServiceFailed(Exception):
-    """A failure of ours or of the service, and not the user's."""
 
 
 def result_of(response: httpx2.Response, body: bytes, limit: int, *, is_write: bool) -> object:

@@ -9,14 +9,14 @@ from opentelemetry.trace import TracerProvider
 
 from gateway.config.settings import Settings
 from gateway.config.sources import SourceSettings
-from gateway.core.errors import NoAnswer
+from gateway.core.errors import NoAnswer, ServiceFailed
 from gateway.core.json import JsonObject
 from gateway.tools.base import Context
 from gateway.tools.http.body import read_body
 from gateway.tools.http.endpoint import SAFE_METHODS, Endpoint
-from gateway.tools.http.reply import ServiceFailed, result_of
+from gateway.tools.http.reply import result_of
 from gateway.tools.http.service import NOT_SENT, Service, describe, origin
-from gateway.tools.scope import Scope
+from gateway.tools.python.scope import Scope
 from gateway.tools.source import Operation, Publish
 
 _USUAL = {b"accept": b"application/json, */*;q=0.8", b"user-agent": b"tool-gateway"}

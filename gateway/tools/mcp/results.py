@@ -5,9 +5,9 @@ from contextlib import suppress
 from mcp import types
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
-from gateway.core.errors import NoAnswer, ToolError
+from gateway.core.errors import NoAnswer, ServiceFailed, ToolError
 from gateway.core.json import as_text, parse_json
-from gateway.tools.http.reply import ServiceFailed, not_shown
+from gateway.tools.http.reply import not_shown
 from gateway.tools.http.service import NOT_SENT, describe
 
 # The SDK also uses these for a reply that it lost or could not read.

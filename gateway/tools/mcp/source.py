@@ -16,16 +16,15 @@ from pydantic import ValidationError
 
 from gateway.config.settings import Settings
 from gateway.config.sources import SourceSettings
-from gateway.core.errors import NoAnswer
+from gateway.core.errors import NoAnswer, ServiceFailed
 from gateway.core.json import JsonObject
 from gateway.core.units import MIB
 from gateway.tools.base import Context
-from gateway.tools.http.reply import ServiceFailed
 from gateway.tools.http.service import Service
 from gateway.tools.mcp.remote import Remote
 from gateway.tools.mcp.results import failure, reason, result_of
 from gateway.tools.mcp.stdio import child_process
-from gateway.tools.scope import Scope
+from gateway.tools.python.scope import Scope
 from gateway.tools.source import Operation, Publish
 
 RELIST_EVERY = 10.0

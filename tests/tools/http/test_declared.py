@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from starlette.routing import Router
 
 from gateway import NoAnswer, ToolError, User
-from gateway.core.errors import InvalidArguments
+from gateway.core.errors import InvalidArguments, ServiceFailed
 from gateway.testing import serve
 from gateway.tools.http.endpoint import Endpoint, Slot
-from gateway.tools.http.reply import ServiceFailed
 from tests.support.services import Echo, reserved_port
 from tests.support.toolbox import eventually, run, started
 

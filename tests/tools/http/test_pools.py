@@ -7,9 +7,8 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from gateway.core.errors import SettingError
+from gateway.core.errors import ServiceFailed, SettingError
 from gateway.testing import serve
-from gateway.tools.http.reply import ServiceFailed
 from tests.support.programs import require
 from tests.support.services import Echo
 from tests.support.toolbox import run, started

@@ -10,9 +10,8 @@ from mcp.server import Server
 from starlette.responses import RedirectResponse, Response
 
 from gateway import NoAnswer, ToolError, User
-from gateway.core.errors import SettingError
+from gateway.core.errors import ServiceFailed, SettingError
 from gateway.testing import serve
-from gateway.tools.http.reply import ServiceFailed
 from tests.support import wiki as wiki_module
 from tests.support.programs import require
 from tests.support.services import reserved_port

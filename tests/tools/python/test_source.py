@@ -210,7 +210,7 @@ import sys
 from gateway import Context, Depends, ToolError, tool
 tool(lambda: 1)
 print(sys.modules.keys() & {"starlette", "pydantic", "jsonschema_rs", "docstring_parser", "asyncio"})
-import gateway.tools.toolbox, gateway.tools.functions
+import gateway.tools.toolbox, gateway.tools.python.source
 print(sys.modules.keys() & {"httpx", "httpx2", "mcp"})
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\nset()\n"

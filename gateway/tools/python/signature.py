@@ -9,7 +9,7 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from gateway.core.user import User
 from gateway.tools.base import Context
-from gateway.tools.python import Depends
+from gateway.tools.python.decorator import Depends
 
 
 class Signature:

@@ -2,28 +2,22 @@
 
 import asyncio
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import docstring_parser
 
 from gateway.config.sources import TOOL_NAME
 from gateway.core.errors import SettingError
-from gateway.core.json import JsonObject, digest
+from gateway.core.json import JsonObject
 from gateway.tools.base import Context
-from gateway.tools.parameters import Parameters, as_json
-from gateway.tools.python import Mark, mark_of
-from gateway.tools.scope import Scope
-from gateway.tools.signature import Signature
+from gateway.tools.python.decorator import Mark, mark_of
+from gateway.tools.python.parameters import Parameters, as_json
+from gateway.tools.python.scope import Scope
+from gateway.tools.python.signature import Signature
+from gateway.tools.python.threads import Hung
 from gateway.tools.source import Operation, Publish
-from gateway.tools.threads import Hung
 
 
 class FunctionSource:
@@ -38,58 +32,6 @@ class FunctionSource:
 
     async def close(self) -> None:
         pass
-
-
-def functions_in(name: str, directory: Path) -> list[Callable[..., Any]]:
-    """The `@tool` functions of a file or a module, and the `@tool` methods of its objects."""
-    path = directory / name
-    if name.endswith(".py") and not path.is_file():
-        raise SettingError(f"there is no file {path}", "python")
-    try:
-        module = _run_file(path) if name.endswith(".py") else _import(name, directory)
-    except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        raise SettingError(
-            f"{name} cannot be loaded: {type(error).__name__}{place}: {error}", "python"
-        ) from error
-    functions = list(dict.fromkeys(each for value in vars(module).values() for each in _tools_of(value)))
-    if not functions:
-        raise SettingError(
-            f"{name} has no tools; put @tool, from gateway, on a function, or on a method of an object there",
-            "python",
-        )
-    return functions
-
-
-def _tools_of(value: Any) -> list[Callable[..., Any]]:
-    """Methods are looked for in the class, so that no property of the object runs."""
-    if mark_of(value):
-        return [value]
-    members = {name: member for kind in reversed(type(value).__mro__) for name, member in vars(kind).items()}
-    return [
-        getattr(value, name) for name, each in members.items() if mark_of(getattr(each, "__func__", each))
-    ]
-
-
-def _make_importable(directory: Path) -> None:
-    if str(directory) not in sys.path:
-        sys.path.append(str(directory))  # Last, so that a file there cannot stand in for a library.
-
-
-def _import(name: str, directory: Path) -> ModuleType:
-    _make_importable(directory)
-    return import_module(name)
-
-
-def _run_file(path: Path) -> ModuleType:
-    _make_importable(path.parent)
-    spec = spec_from_file_location(f"{path.stem}_{digest(str(path))[:8]}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _operation(function: Callable[..., Any]) -> Operation:

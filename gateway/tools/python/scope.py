@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from gateway.core.user import User
-from gateway.tools.signature import Dependency, Signature
-from gateway.tools.threads import Worker
+from gateway.tools.python.signature import Dependency, Signature
+from gateway.tools.python.threads import Worker
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import anyio
 import pytest
 
 from gateway import Depends, ToolError, User
-from gateway.tools.scope import Scope
-from gateway.tools.threads import HUNG_PER_USER
+from gateway.tools.python.scope import Scope
+from gateway.tools.python.threads import HUNG_PER_USER
 from tests.support.toolbox import ADA, eventually, load, run
 
 GRACE = User("grace")
