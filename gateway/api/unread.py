@@ -4,6 +4,7 @@ Making strings of a conversation, and JSON of them again, would be half the cost
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import stringzilla
@@ -15,11 +16,13 @@ from gateway.core.json import JsonObject, decode, encode
 from gateway.turn.exchanges import SIGNS_OF_REASONING, is_bare_text
 
 _LONG = 4096
-_SHORT_ITEM = 64
-"""For bodies and items below these sizes, one plain `decode` is faster."""
+_SHORT_MESSAGE = 64
+"""For bodies and messages below these sizes, one plain `decode` is faster."""
 _NEEDLESS_ESCAPES = (b"\\u", b"\\/")
-_decode_but_items = Decoder(dict[str, str | int | float | bool | JsonObject | list[Raw] | None]).decode
-_decode_unread = Decoder(Unread).decode
+_Scalar = str | int | float | bool | None
+_with_texts = Decoder(dict[str, _Scalar | JsonObject | list[_Scalar | Unread]]).decode
+_with_raw_items = Decoder(dict[str, _Scalar | JsonObject | list[Raw]]).decode
+_as_text = Decoder(Unread).decode
 
 
 def decode_chat(body: bytes) -> Any:
@@ -27,26 +30,42 @@ def decode_chat(body: bytes) -> Any:
         return decode(body)
     if _has_any(_NEEDLESS_ESCAPES, body):
         body = encode(decode(body))
-    fields: JsonObject = _decode_but_items(body)
-    lists = {name: value for name, value in fields.items() if isinstance(value, list)}
-    if sum(map(len, lists.values())) * _SHORT_ITEM > len(body):
-        return decode(body)
-    for name, items in lists.items():
-        fields[name] = _messages(items, body) if name == "messages" else list(map(decode, items))
+    fields = _outline(body)
+    for name, value in fields.items():
+        if isinstance(value, list):
+            fields[name] = _read_where_needed(value, body) if name == "messages" else decode(encode(value))
     return fields
 
 
-def _messages(items: list[Raw], body: bytes) -> list[Any]:
-    messages, reasoning = [], _has_any(SIGNS_OF_REASONING, body)
-    for item in items:
-        try:
-            message = _decode_unread(item)
-            if not is_bare_text(message.content) or (reasoning and _has_any(SIGNS_OF_REASONING, bytes(item))):
-                message = decode(item)
-        except ValidationError:
-            message = decode(item)
-        messages.append(message)
-    return messages
+def _outline(body: bytes) -> JsonObject:
+    """With every message `Unread` that has its shape. One pass will do unless there are tools or calls."""
+    with suppress(ValidationError):
+        return _with_texts(body)
+    fields: JsonObject = _with_raw_items(body)
+    if not isinstance(items := fields.get("messages"), list) or len(items) * _SHORT_MESSAGE > len(body):
+        return decode(body, type=JsonObject)
+    return fields | {"messages": list(map(_message, items))}
+
+
+def _message(item: Raw) -> Any:
+    try:
+        return _as_text(item)
+    except ValidationError:
+        return decode(item)
+
+
+def _read_where_needed(messages: list[Any], body: bytes) -> list[Any]:
+    reasoning = _has_any(SIGNS_OF_REASONING, body)
+    return [
+        each.wire()
+        if isinstance(each, Unread)
+        and (
+            not is_bare_text(each.content)
+            or (reasoning and _has_any(SIGNS_OF_REASONING, bytes(each.content)))
+        )
+        else each
+        for each in messages
+    ]
 
 
 def _is_utf8(body: bytes) -> bool:

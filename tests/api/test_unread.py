@@ -41,13 +41,21 @@ def exchange(prompt, answer):
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
 
 
-@given(st.lists(messages | with_more, max_size=8), st.sampled_from(list(SPELLINGS)), st.booleans())
-@example(exchange("a\n", " b") + exchange("\ta", "b ") + exchange("a\r", "Ok? (K7M2QX4D)"), "plain", False)
-@example(exchange("é/", "<think>a</think>b"), "plain", False)
-def test_the_body_and_its_exchanges_are_the_same_as_if_all_was_read(conversation, spelling, last_line):
-    whole = {"messages": [LONG, *conversation], "stop": ["a"], "tools": [{"n": 2**70}], "seed": 1.5}
+UNTRIMMED = exchange("a\n", " b") + exchange("\ta", "b ") + exchange("a\r", "Ok? (K7M2QX4D)")
+
+
+@pytest.mark.parametrize("other", [["a"], [{"n": 2**70}], [LONG]], ids=["words", "objects", "messages"])
+@given(
+    conversation=st.lists(messages | with_more, max_size=8),
+    spelling=st.sampled_from(list(SPELLINGS)),
+    last_line=st.booleans(),
+)
+@example(conversation=UNTRIMMED, spelling="plain", last_line=False)
+@example(conversation=exchange("é/", "<think>a</think>b"), spelling="plain", last_line=False)
+def test_the_body_and_its_exchanges_are_the_same_as_if_all_was_read(other, conversation, spelling, last_line):
+    whole = {"messages": [LONG, *conversation], "other": other, "seed": 1.5}
     fields = decode_chat(SPELLINGS[spelling](whole).encode())
-    assert decode(encode(fields)) == whole
+    assert fields | {"messages": decode(encode(fields["messages"]))} == whole
     caller = Caller(User("ada"), answers_on_last_line=last_line)
     read, unread = Conversation(whole["messages"], caller), Conversation(fields["messages"], caller)
     assert (unread.keys, unread.questions) == (read.keys, read.questions)
