@@ -69,6 +69,7 @@ class Database:
         self._idle: list[sqlite3.Connection] = []
         self._breaker = Breaker(partial(self._on_thread, self._probe), sqlite3.DatabaseError, SettingError)
         self._jobs: list[_Job] = []
+        self._inserted = 0.0
         self._draining: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -112,11 +113,18 @@ class Database:
             while self._jobs:
                 jobs, self._jobs = self._jobs[:_MOST_JOBS], self._jobs[_MOST_JOBS:]
                 await self._settle(jobs)
-                if 1 < sum(job.needs == Needs.LOCK for job in jobs) < _MOST_JOBS // 2:
-                    # It is busy with writes, and fewer, larger transactions cost less.
-                    await asyncio.sleep(_GATHER)
+                if self._busy_with_writes(jobs):
+                    await asyncio.sleep(_GATHER)  # Fewer, larger transactions cost less.
         finally:
             self._draining = None
+
+    def _busy_with_writes(self, done: list[_Job]) -> bool:
+        """Whether several came in one batch, or rows come in quick succession. Not if it falls behind."""
+        writes = sum(job.needs == Needs.LOCK for job in done)
+        if any(isinstance(job.work, _Insert) for job in done):
+            before, self._inserted = self._inserted, time.monotonic()
+            writes += self._inserted - before < 2 * _GATHER
+        return 1 < writes < _MOST_JOBS // 2
 
     async def _settle(self, jobs: list[_Job]) -> None:
         try:

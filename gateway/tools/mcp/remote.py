@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -51,7 +51,11 @@ class Remote(httpx2.AsyncBaseTransport):
         """The SDK waits without end to close a session, and to send a notice, which holds up every call."""
         is_notice = request.method == "POST" and "id" not in decode(await request.aread())
         try:
-            async with asyncio.timeout(_NOTICE_DEADLINE if is_notice or request.method == "DELETE" else None):
+            async with (
+                asyncio.timeout(_NOTICE_DEADLINE)
+                if is_notice or request.method == "DELETE"
+                else nullcontext()
+            ):
                 return await self._send(request)
         except TimeoutError:
             raise httpx2.ReadTimeout("the server does not answer") from None
