@@ -50,7 +50,7 @@ async def parse_body(body: bytes, decode: Decoder, limits: LimitSettings) -> Jso
 def checked(value: Any, shape: type[T]) -> T:
     """`value` as that type, or a 400 that says where it differs."""
     try:
-        return msgspec.convert(value, shape, from_attributes=True)
+        return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
         param = place.rstrip("`") or None
@@ -88,6 +88,6 @@ def _parse(body: bytes, decode: Decoder, limits: LimitSettings) -> JsonObject:
     if not isinstance(value, dict):
         raise BadRequest("The body must be a JSON object.", code="invalid_json")
     # Each part, call and tool is then worked on in Python, while other requests wait.
-    if len(body) > 2 * limits.request_objects:
+    if len(body) > limits.request_objects and stringzilla.count(body, b"{") > limits.request_objects:
         check_amount(count_objects(value), "objects", limits)
     return value

@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from gateway.api.body import check_length, checked
 from gateway.api.http import EventStream, Http
 from gateway.api.unread import decode_chat
-from gateway.core.chat import Choice, Delta, text_of
-from gateway.core.errors import GatewayError
+from gateway.core.chat import Choice, Delta, Unread, text_of
+from gateway.core.errors import BadRequest, GatewayError
 from gateway.core.json import JsonObject, encode
 from gateway.core.records import RequestRecord
 from gateway.turn.events import PARAGRAPH, Event, Finished, Waiting
@@ -21,10 +21,6 @@ from gateway.turn.visit import Visit
 KEEP_ALIVE = b": waiting\n\n"
 
 
-class _Message(Struct, gc=False):
-    role: str
-
-
 class _StreamOptions(Struct):
     include_usage: bool | None = None
 
@@ -33,7 +29,7 @@ class _Body(Struct):
     """The fields that the gateway reads. All others pass through unchecked."""
 
     model: str
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[Any], Meta(min_length=1)]
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     tools: list[dict[str, Any]] | None = None
@@ -46,6 +42,7 @@ async def create_completion(visit: Visit, http: Http) -> JsonObject | EventStrea
     check_length(fields.get("messages"), visit.edition.settings.limits)
     body = checked(fields, _Body)
     messages = fields.pop("messages")
+    _check_roles(messages)
     for name in "model", "stream", "stream_options":
         fields.pop(name, None)
     request = TurnRequest(model=body.model, messages=messages, fields=fields, stream=bool(body.stream))
@@ -54,6 +51,13 @@ async def create_completion(visit: Visit, http: Http) -> JsonObject | EventStrea
         return completion(await turn.result(), visit.record)
     usage = bool(body.stream_options and body.stream_options.include_usage)
     return EventStream(_Chunks(visit.record, usage=usage).render(turn.events()), _failure)
+
+
+def _check_roles(messages: list[Any]) -> None:
+    for position, message in enumerate(messages):
+        if type(message) is not Unread and not (type(message) is dict and type(message.get("role")) is str):
+            param = f"messages[{position}]"
+            raise BadRequest(f"{param} should be an object with a role.", code="invalid_value", param=param)
 
 
 def completion(finished: Finished, record: RequestRecord) -> JsonObject:

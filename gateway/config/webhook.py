@@ -3,8 +3,10 @@
 import base64
 from typing import Literal, Self
 
-from pydantic import Field, HttpUrl, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
+from yarl import URL
 
+from gateway.config.sources import is_url
 from gateway.config.values import Section
 
 _SHORTEST_SECRET = 24
@@ -23,9 +25,11 @@ class WebhookSettings(Section):
     @classmethod
     def _http(cls, url: SecretStr) -> SecretStr:
         try:
-            HttpUrl(url.get_secret_value())
+            usable = is_url(text := url.get_secret_value()) and URL(text).host
         except ValueError:
-            raise ValueError("should be an http:// or https:// URL") from None
+            usable = False
+        if not usable:
+            raise ValueError("should be an http:// or https:// URL")
         return url
 
     @field_validator("secret")

@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec.structs import asdict
 
-from gateway.core.json import JsonObject, decode, encode
+from gateway.core.json import JsonObject, decode
 
 
 class ToolCall(Struct, omit_defaults=True):
@@ -62,7 +63,8 @@ class Unread(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
     tool_calls: UnsetType | None = UNSET
 
     def wire(self) -> JsonObject:
-        return decode(encode(self), type=JsonObject)
+        stated = {name: value for name, value in asdict(self).items() if value is not UNSET}
+        return stated | {"content": decode(self.content)}
 
 
 Sent = JsonObject | Unread
