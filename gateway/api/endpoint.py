@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api.body import ClientLeft
 from gateway.api.http import EventStream, Http
-from gateway.core.errors import BadRequest, GatewayError, StoreUnavailable, Unavailable
+from gateway.core.errors import BadRequest, GatewayError, StoreUnavailable, Unavailable, drop_tracebacks
 from gateway.core.json import JsonObject, encode
 from gateway.core.records import RequestRecord
 from gateway.core.user import Caller
@@ -87,6 +87,7 @@ class Endpoint:
         if isinstance(error, StoreUnavailable):
             self._services.telemetry.count("store_error")
         if isinstance(error, GatewayError):
+            drop_tracebacks(error)
             return error
         log.error("A request to %s failed.", self._route, exc_info=error)
         headers = {"x-should-retry": "false"}

@@ -85,6 +85,7 @@ class Http:
     def stop_watching(self) -> None:
         if self._watch:
             self._watch.cancel()
+            self._watch = None  # Its traceback leads back here, and the body must not wait for the collector.
 
     async def respond(self, body: bytes, status: int = 200, content_type: bytes = _JSON) -> None:
         self.stop_watching()

@@ -13,7 +13,7 @@ from gateway.backends.deployment import Deployment, Model
 from gateway.backends.failure import Failure
 from gateway.config.settings import Settings
 from gateway.core.chat import Delta, Reply, RoundRequest
-from gateway.core.errors import GatewayError, SettingError
+from gateway.core.errors import GatewayError, SettingError, drop_tracebacks
 from gateway.core.json import JsonObject
 from gateway.core.nearest import suggestion
 from gateway.core.records import RoundRecord
@@ -111,6 +111,7 @@ def _wait(failure: Failure, retry: int) -> float:
 
 def _take_note(deployment: Deployment, failure: Failure) -> GatewayError:
     """Holds a failure against its deployment, and returns what the client may be told."""
+    drop_tracebacks(failure)
     error = failure.public(deployment.name, deployment.backend.secrets)
     if not failure.request_at_fault:
         deployment.failed(failure)

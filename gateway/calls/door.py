@@ -65,7 +65,10 @@ class Door:
             admission = self._admission(passage, round, self._toolbox.offered)
             calls = [admission.admit(each, offered) async for each in _paced(made)]
             journal = self._journals.new(replace(round, calls=tuple(calls)).in_order(round.at), turn)
-            await self.advance(passage, journal)
+            try:
+                await self.advance(passage, journal)
+            finally:
+                journal.companion = None  # Or the two would keep each other, and the request, in memory.
             return journal
 
         return await passage.outlast(self._tasks.spawn(work()))

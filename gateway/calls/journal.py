@@ -58,7 +58,7 @@ class Journal:
         self.round = round
         self._home = home
         self._version = version
-        self._companion = companion
+        self.companion = companion
         self._held_until = 0.0
         self._unannounced: list[tuple[Call, CallRecord]] = []
         self._lock = asyncio.Lock()
@@ -115,10 +115,10 @@ class Journal:
         changes = [Change(_round_key(after.id), encode(after), keep, self._version, after.due), *guards]
         changes += [Change(_approval_key(a.id), after.id.encode(), keep, None, public=True) for a in asked]
         outlasts = bool(asked) and now + open_for > self._held_until
-        if self._companion and not self.stored:
-            changes += await self._companion.opening(keep)
-        if self._companion and outlasts:
-            changes += self._companion.holding(open_for + DAY)
+        if self.companion and not self.stored:
+            changes += await self.companion.opening(keep)
+        if self.companion and outlasts:
+            changes += self.companion.holding(open_for + DAY)
         records = [recorder.describe(after, call) for _, call in changed]
         unconfirmed = self._unannounced
         self._unannounced = [

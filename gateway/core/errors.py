@@ -105,6 +105,12 @@ def error_type(error: BaseException) -> str:
     return type(error).__name__ if isinstance(error, Exception) else "client_left"
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Of an error that is dealt with. With a frame that names it, it would keep a request in memory."""
+    while error:
+        error.__traceback__, error = None, error.__context__
+
+
 class CallError(Exception):
     """Ends one call, not the turn."""
 

@@ -61,23 +61,27 @@ class Breaker:
 
 
 async def _in_time(operation: Callable[[], Awaitable[T]]) -> T:
-    """The deadline is counted in ticks of the event loop, so that our own stall is not the store's fault."""
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
-
-    def tick(left: int) -> None:
-        nonlocal timer
-        if left:
-            timer = loop.call_later(DEADLINE / _TICKS, tick, left - 1)
-        else:
-            timeout.reschedule(loop.time())
-
     async with asyncio.timeout(None) as timeout:
-        timer = loop.call_later(DEADLINE / _TICKS, tick, _TICKS - 1)
+        countdown = _Countdown(timeout)
         try:
             return await operation()
         finally:
-            timer.cancel()
+            countdown.timer.cancel()
+
+
+class _Countdown:
+    """The deadline is counted in ticks of the event loop, so that our own stall is not the store's fault."""
+
+    def __init__(self, timeout: asyncio.Timeout) -> None:
+        self._tick(timeout, _TICKS)
+
+    def _tick(self, timeout: asyncio.Timeout, left: int) -> None:
+        if left:
+            self.timer = asyncio.get_running_loop().call_later(
+                DEADLINE / _TICKS, self._tick, timeout, left - 1
+            )
+        else:
+            timeout.reschedule(0)
 
 
 def _describe(error: Exception) -> str:
