@@ -11,10 +11,12 @@ from starlette.types import Receive
 from gateway.config.settings import LimitSettings
 from gateway.core.errors import BadRequest, TooLarge
 from gateway.core.json import JsonObject, TooDeep, count_objects, parse_json
-from gateway.core.units import MIB
+from gateway.core.units import KIB
 
 T = TypeVar("T")
 Decoder = Callable[[bytes], Any]
+
+_ON_THE_LOOP = 256 * KIB
 
 
 class ClientLeft(Exception):
@@ -42,7 +44,7 @@ async def read_body(receive: Receive, declared_length: bytes, limits: LimitSetti
 
 
 async def parse_body(body: bytes, decode: Decoder, limits: LimitSettings) -> JsonObject:
-    if len(body) > MIB:
+    if len(body) > _ON_THE_LOOP:
         return await asyncio.to_thread(_parse, body, decode, limits)
     return _parse(body, decode, limits)
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from gateway.core.errors import Fault
+from gateway.core.errors import ConfigError, Fault
 from gateway.core.json import encode
 from gateway.core.nearest import nearest, suggestion
 from gateway.core.yaml import Document, KeyPath
@@ -31,6 +31,7 @@ _MESSAGES = {
     "too_short": "should not be empty",
     "string_too_short": "should not be empty",
 }
+_MOST_FAULTS = 20_000
 _LONGEST_SHOWN = 60
 _OF_SECRETS = ("headers", "env", "params")
 
@@ -39,6 +40,9 @@ def faults_of(
     error: ValidationError, model: type[BaseModel], document: Document, may_show: Callable[[KeyPath], bool]
 ) -> list[Fault]:
     """A value is quoted as the file has it, so never from the environment, and only where `may_show`."""
+    if error.error_count() > _MOST_FAULTS:
+        message = f"has {error.error_count():,} faults, too many to list; check a short part of it first"
+        raise ConfigError([Fault(document.name, 0, 0, message)])
     details = error.errors()
     # A key that is misspelt is missing too, and a list whose items are all wrong is empty too.
     explained = {(*found["loc"][:-1], _meant(found, model)) for found in details}

@@ -16,6 +16,8 @@ from gateway.core.errors import ConfigError, Fault
 from gateway.core.units import MIB
 
 MOST_BYTES = 8 * MIB
+MOST_NODES = 500_000
+"""Keys and values. Each takes a few hundred bytes to hold, however short it is."""
 MOST_DEPTH = 64
 
 Place = tuple[int, int]
@@ -49,8 +51,8 @@ class Document:
         self.faults: list[Fault] = []
         self.value: Any = None
         self._places: dict[int, dict[Any, tuple[Place, Place]]] = {}
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
-        self._size = self._deepest = 0
+        self._anchors: dict[str, tuple[Any, int, int, int]] = {}
+        self._size = self._nodes = self._deepest = 0
         raw = content.encode() if isinstance(content, str) else content
         if len(raw) > MOST_BYTES:
             raise self._stop((0, 0), "the file is larger than 8 MiB")
@@ -94,33 +96,37 @@ class Document:
             return self._alias(event, depth)
         if event.tag is not None:
             raise self._stop(_place(event), f'"!" starts a YAML tag, and tags are not allowed; {_QUOTE}')
-        size, deepest, self._deepest = self._size, self._deepest, 0
+        size, nodes, deepest, self._deepest = self._size, self._nodes, self._deepest, 0
         value: Any
         if isinstance(event, yaml.ScalarEvent):
-            self._grow(event, len(event.value) + 1, depth)
+            self._grow(event, len(event.value) + 1, 1, depth)
             value = event.value if event.style else _plain(event.value)
         else:
-            self._grow(event, 2, depth)
+            self._grow(event, 2, 1, depth)
             build = self._mapping if isinstance(event, yaml.MappingStartEvent) else self._sequence
             value, places = build(events, depth + 1)
             self._places[id(value)] = places
         if event.anchor:
-            self._anchors[event.anchor] = value, self._size - size, self._deepest - depth
+            self._anchors[event.anchor] = value, self._size - size, self._nodes - nodes, self._deepest - depth
         self._deepest = max(self._deepest, deepest)
         return value
 
     def _alias(self, event: Any, depth: int) -> Any:
         if event.anchor not in self._anchors:
             raise self._stop(_place(event), f'"*" starts a YAML alias, and this one has no anchor; {_QUOTE}')
-        value, size, height = self._anchors[event.anchor]
-        self._grow(event, size, depth + height)
+        value, size, nodes, height = self._anchors[event.anchor]
+        self._grow(event, size, nodes, depth + height)
         return value
 
-    def _grow(self, event: Any, size: int, depth: int) -> None:
+    def _grow(self, event: Any, size: int, nodes: int, depth: int) -> None:
         self._size += size
+        self._nodes += nodes
         self._deepest = max(self._deepest, depth)
         if self._size > MOST_BYTES:
             raise self._stop(_place(event), "with its aliases expanded, the file is larger than 8 MiB")
+        if self._nodes > MOST_NODES:
+            message = f"with its aliases expanded, the file has more than {MOST_NODES:,} keys and values"
+            raise self._stop(_place(event), message)
         if depth > MOST_DEPTH:
             raise self._stop(_place(event), f"the file is nested more than {MOST_DEPTH} deep")
 

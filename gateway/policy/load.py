@@ -51,7 +51,7 @@ def load_policy(config: Config, tools: Mapping[str, ToolLike] | None, complete: 
 def review_policy(
     path: Path, config: Config | None, tools: Mapping[str, ToolLike] | None, complete: bool = True
 ) -> Review:
-    """Raises `ConfigError` only if the file cannot be read as YAML."""
+    """Raises `ConfigError` only if the file cannot be read as YAML, or has too many faults to list."""
     document = read_yaml(path, config.name_of(path) if config else "")
     file, faults = read_file(document)
     well_formed = not faults

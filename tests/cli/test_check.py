@@ -33,6 +33,13 @@ def test_files_pass_as_people_type_and_save_them(tmp_path, check):
     assert check("--strict")[0] == 1
 
 
+def test_more_faults_than_anyone_could_read_are_only_counted(tmp_path, check):
+    Files(tmp_path, f"roles: {{}}\nrules: [{'{}, ' * 20_000}]")
+    status, output = check()
+    assert status == 1
+    assert "has 40,000 faults" in output
+
+
 def test_every_fault_is_reported_at_once_with_its_place(tmp_path, check):
     policy = """\
     roles:

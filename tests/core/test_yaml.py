@@ -65,7 +65,8 @@ def test_a_slip_is_named_with_its_place_and_cure(content, place, cure):
 def test_aliases_count_as_what_they_stand_for():
     wide = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
     deep = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 2000))
-    assert "8 MiB" in complaint(wide)
+    assert "500,000 keys and values" in complaint(wide)
+    assert "8 MiB" in complaint(f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 100}]")
     assert "nested" in complaint(deep)
 
 
