@@ -34,8 +34,8 @@ from gateway.tools.toolbox import Toolbox
 _PATIENCE = 600
 """For how many seconds the end of a run is offered to a store that is down."""
 _AT_A_TIME = 16 * KIB
-"""Of arguments, with `_LEAST` for a call, however small."""
 _LEAST = 300
+"""Bytes of arguments that are checked in one go, and what the smallest call counts for."""
 
 
 class Door:
@@ -93,10 +93,8 @@ class Door:
                     await _all([asyncio.create_task(self._pass(passage, journal, call)) for call in ready])
                 else:
                     await self._pass(passage, journal, ready[0])
-                if not journal.round.settled:
-                    await asyncio.sleep(
-                        0
-                    )  # A tool need not wait for anything, and others must get their turn.
+                if not journal.round.settled:  # A tool need not wait, and others must get their turn.
+                    await asyncio.sleep(0)
         finally:
             if not journal.stored:  # In the store, the lease sees to calls that were left behind.
                 await journal.update(lambda r: r.stop([c.id for c in r.calls], INTERRUPTED, self._now()))
