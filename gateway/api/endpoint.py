@@ -9,7 +9,13 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api.body import ClientLeft
 from gateway.api.http import EventStream, Http
-from gateway.core.errors import BadRequest, GatewayError, StoreUnavailable, Unavailable, drop_tracebacks
+from gateway.core.errors import (
+    BadRequest,
+    GatewayError,
+    Stopping,
+    StoreUnavailable,
+    drop_tracebacks,
+)
 from gateway.core.json import JsonObject, encode
 from gateway.core.records import RequestRecord
 from gateway.core.user import Caller
@@ -50,7 +56,7 @@ class Endpoint:
             except asyncio.CancelledError:
                 if http.left or record.status or not self._services.stopping.is_set():
                     raise
-                await http.refuse(Unavailable("The gateway is stopping. Try again.", code="gateway_stopping"))
+                await http.refuse(Stopping())
             except Exception as error:  # noqa: BLE001
                 await http.refuse(self._as_error(error))
         except (ClientLeft, asyncio.CancelledError) as end:

@@ -85,19 +85,24 @@ class Door:
 
         await passage.outlast(self._tasks.spawn(work()))
 
-    async def advance(self, passage: Passage, journal: Journal) -> None:
-        """Take a round as far as it goes without people. Call it in a task that outlasts the request."""
+    async def advance(self, passage: Passage, journal: Journal, rules: Rules = ()) -> Any:
+        """Take a round as far as it goes without people. Call it in a task that outlasts the request.
+
+        For the round of a lookup, it returns the tool's value.
+        """
+        value = None
         try:
             while ready := journal.round.ready():
                 if len(ready) > 1 and passage.edition.settings.loop.parallel:
                     await _all([asyncio.create_task(self._pass(passage, journal, call)) for call in ready])
                 else:
-                    await self._pass(passage, journal, ready[0])
+                    value = await self._pass(passage, journal, ready[0], rules)
                 if not journal.round.settled:  # A tool need not wait, and others must get their turn.
                     await asyncio.sleep(0)
         finally:
             if not journal.stored:  # In the store, the lease sees to calls that were left behind.
                 await journal.update(lambda r: r.stop([c.id for c in r.calls], INTERRUPTED, self._now()))
+        return value
 
     def leave(self, passage: Passage) -> None:
         if passage.leave():
@@ -170,7 +175,7 @@ class Door:
     ) -> tuple[Round, Any]:
         call = self._admission(passage, round, self._toolbox.tools, secrets).admit(made, [made.name])
         journal = self._journals.new(replace(round, calls=(call,)))
-        value = None if call.ending else await self._pass(passage, journal, call, rules)
+        value = await self.advance(passage, journal, rules)
         return journal.round, value
 
     async def _finish(self, journal: Journal, finish: Transition) -> None:

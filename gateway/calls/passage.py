@@ -24,7 +24,7 @@ class Passage:
         self.trace = trace
         self.left = False
         self.reads: set[asyncio.Timeout] = set()
-        self._work: list[asyncio.Task[Any]] = []
+        self._work: set[asyncio.Task[Any]] = set()
         self._scope: Scope | None = None
         self.secrets: list[str] = []
         """The latest that tools have returned."""
@@ -37,7 +37,8 @@ class Passage:
 
     async def outlast(self, work: asyncio.Task[T]) -> T:
         """Wait for work that must go on, and be recorded, even if the client leaves."""
-        self._work.append(work)
+        self._work.add(work)
+        work.add_done_callback(self._work.discard)
         return await asyncio.shield(work)
 
     def for_held_call(self, current: Edition) -> "Passage":
@@ -56,7 +57,7 @@ class Passage:
         for timeout in self.reads:
             if not timeout.expired():
                 timeout.reschedule(0)
-        return not all(task.done() for task in self._work) or (self._scope is not None and self._scope.used)
+        return bool(self._work) or (self._scope is not None and self._scope.used)
 
     async def close(self) -> None:
         """Tear the dependencies down, once the writes under way have ended."""

@@ -11,6 +11,7 @@ GatewayError            reaches the client, in OpenAI's shape
   ToolsFailed           502
   Unavailable           503
     StoreUnavailable
+    Stopping
 CallError               ends one call; the model reads about it
   InvalidArguments      it did not run
   ToolError             it ran, and the user is at fault
@@ -96,6 +97,13 @@ class StoreUnavailable(Unavailable):
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"The gateway's store is unavailable: {cause}.", code="store_unavailable")
+
+
+class Stopping(Unavailable):
+    """For a request that is cancelled because it has outlasted `limits.shutdown_grace`."""
+
+    def __init__(self) -> None:
+        super().__init__("The gateway stopped before it could answer.", code="gateway_stopping")
 
 
 def error_type(error: BaseException) -> str:

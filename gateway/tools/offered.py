@@ -73,6 +73,10 @@ class OfferedTool:
         target = self._operation.target
         return digest([self.source, self.definition, self._checker.schema, self.read_only, bind, target])
 
+    @property
+    def reached(self) -> bool:
+        return self._operation.reached is not None and self._operation.reached()
+
     def check(self, arguments: JsonObject, user: User) -> JsonObject:
         bound = {name: _bound_value(name, self._terms.bind, user) for name in self.bound}
         try:

@@ -25,6 +25,8 @@ class Operation:
     run: Callable[[JsonObject, Context, Scope], Awaitable[object]]
     refine: Callable[[JsonObject], JsonObject] | None = None
     """What the source checks beyond the schema. Raises `InvalidArguments`."""
+    reached: Callable[[], bool] | None = None
+    """Whether it stays on offer although its source has a problem, which is then with another host."""
 
 
 Publish = Callable[[Sequence[Operation]], Awaitable[None]]

@@ -13,7 +13,7 @@ from gateway.config.sources import SourceSettings
 from gateway.core.errors import SettingError
 from gateway.core.tasks import being_cancelled, stop
 from gateway.tools.base import Tool
-from gateway.tools.offered import Terms
+from gateway.tools.offered import OfferedTool, Terms
 from gateway.tools.source import Operation, Source
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class _Entry:
     source: Source
     terms: Terms
     operations: Sequence[Operation] | None = None
-    made: Sequence[Tool] = ()
+    made: Sequence[OfferedTool] = ()
     listed: bool = False
     problem: str = "not connected yet"
     fault: SettingError | None = None
@@ -73,7 +73,8 @@ class Toolbox:
                 for entry in self._entries:
                     await entry.tried.wait()
         except TimeoutError:
-            log.warning("Starting without these sources of tools: %s", ", ".join(self.problems()))
+            slow = (entry.name for entry in self._entries if not entry.tried.is_set())
+            log.warning("Starting before these sources of tools have answered: %s", ", ".join(slow))
         for entry in self._entries:
             if entry.fault:
                 await self.close()
@@ -155,7 +156,12 @@ class Toolbox:
 
     def _collect(self) -> None:
         tools = {tool.name: tool for entry in self._listed() for tool in entry.made}
-        offered = {tool.name: tool for entry in self._listed() if not entry.problem for tool in entry.made}
+        offered = {
+            tool.name: tool
+            for entry in self._listed()
+            for tool in entry.made
+            if not entry.problem or tool.reached
+        }
         # Others tell a change by the mapping's identity.
         self.tools = self.tools if tools == self.tools else tools
         self.offered = self.offered if offered == self.offered else offered

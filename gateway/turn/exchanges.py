@@ -17,7 +17,7 @@ from gateway.core.user import Caller
 from gateway.turn.replies import last_line_of
 
 INSTRUCTIONS = ("system", "developer")
-_BLANKS = " \t\r\n"
+_BLANKS = " \t\r\n\xa0\u3000"
 _REASONING = (
     ("<think>", "</think>"),
     ("<thinking>", "</thinking>"),
@@ -26,8 +26,8 @@ _REASONING = (
 _MOST_BLOCKS = 16
 
 SIGNS_OF_REASONING = (b"<think", b"<details")
-is_bare_text = re.compile(rb'(?s)"(?! |\\[trn]).*+(?<![ )]")(?<!\\[trn]")').match
-"""Whether JSON is a string that has no blank at either end, and does not end like a question."""
+is_bare_text = re.compile(rb'(?s)"(?![ \xc2]|\\[trn]|\xe3\x80\x80).*+(?<![ )\xa0\x80]")(?<!\\[trn]")').match
+"""If it matches, the JSON is a string with no blank at either end that does not end like a question."""
 
 
 class Conversation:

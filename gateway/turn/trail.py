@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from gateway.calls.journal import Journal, Journals, Overtaken
 from gateway.core.chat import Reply
-from gateway.core.errors import BadRequest, GatewayError, StoreUnavailable
+from gateway.core.errors import BadRequest, GatewayError, StoreUnavailable, drop_tracebacks
 from gateway.core.ids import random_hex
 from gateway.core.json import digest, encode
 from gateway.core.records import RAN
@@ -77,6 +77,7 @@ class Trail:
                     return None
             return await self._read(f"reply:{self._turn}", Reply) or await self.resume()
         except StoreUnavailable as error:
+            drop_tracebacks(error)
             self._blind = error  # Plain chat may go on, but no write: the first try may have made it.
             return None
 

@@ -1,12 +1,13 @@
 """One client request, from what it says of earlier turns to what is stored for later ones."""
 
+import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from gateway.calls.journal import Journal
 from gateway.core.chat import Reply
-from gateway.core.errors import GatewayError, StoreUnavailable
+from gateway.core.errors import GatewayError, Stopping, StoreUnavailable
 from gateway.turn.answers import Answers
 from gateway.turn.cache import CacheSlot
 from gateway.turn.events import Event, Finished
@@ -53,6 +54,10 @@ class Turn:
                     yield event
         except GatewayError as error:
             raise self._trail.naming_writes(error) from None
+        except asyncio.CancelledError:
+            if not self._services.stopping.is_set():
+                raise
+            raise self._trail.naming_writes(Stopping()) from None
 
     async def result(self, resume: str | None = None) -> Finished:
         *_, finished = [event async for event in self.events(resume)]

@@ -14,6 +14,7 @@ from gateway.api.http import Http
 from gateway.core.chat import RoundRequest
 from gateway.testing import call, hang, raw, say
 from gateway.turn.request import TurnRequest
+from tests.support.stores import hanging
 from tests.support.waiting import until
 
 SLOW = say("Hi", delay=0.1)
@@ -52,3 +53,15 @@ def test_no_request_outlives_its_reply(gateway, model, route, stream, no_collect
             body = {"model": "assistant", "stream": stream, **BODIES[route]}
             http.post(f"/v1/{route}", json=body, timeout=0.3 if name == "left" else 60)
         until(lambda: len(requests_in_memory()) == len(others))
+
+
+@pytest.mark.parametrize(
+    "step", ["Hi", call("refund_order", order_id=1042, amount=5)], ids=["plain", "write"]
+)
+@pytest.mark.parametrize("headers", [{}, {"idempotency-key": "a"}], ids=["first", "retry"])
+def test_nor_does_one_while_the_store_is_down(gateway, model, step, headers, no_collector):
+    http, others = gateway.http(), requests_in_memory()
+    model.script(step)
+    with hanging(gateway.app.services.editions.current.settings.store.url, None):
+        http.post("/v1/responses", json={"model": "assistant", "input": "Hi"}, headers=headers)
+    until(lambda: len(requests_in_memory()) == len(others))

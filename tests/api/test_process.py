@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from gateway.testing import call, hang, raw
+from gateway.testing import call, hang, raw, say
 from tests.support.processes import GatewayProcess
 from tests.support.running import key, write_files
 from tests.support.waiting import until
@@ -25,8 +25,14 @@ from gateway import tool
 def refund(details: dict) -> str:
     """Refund."""
     return "Refunded."
+
+@tool
+def resend() -> str:
+    """Resend."""
+    return "Sent."
 '''
 WAIT = {"name": "wait", "tools": ["refund"], "then": "ask", "approvers": ["supervisor"], "wait": "4m"}
+ALLOW = {"name": "allow", "tools": ["resend"], "then": "allow"}
 HI = {"role": "user", "content": "Hi"}
 
 
@@ -37,7 +43,7 @@ def process(tmp_path, model):
         "tools": {"shop": {"python": "tools.py"}},
         "limits": {"client_stall": "2s", "shutdown_grace": "2s"},
     }
-    with GatewayProcess(write_files(tmp_path, model.url, settings, {"rules": [WAIT]})) as process:
+    with GatewayProcess(write_files(tmp_path, model.url, settings, {"rules": [WAIT, ALLOW]})) as process:
         yield process.ready()
 
 
@@ -59,16 +65,28 @@ def test_a_request_that_waits_for_an_approver_gets_its_question_on_sigterm(proce
     assert "Traceback" not in process.log.read_text()
 
 
-def test_a_request_that_outlasts_the_grace_period_is_told_to_try_again(process, model, stream):
+@pytest.mark.parametrize("route", ["chat/completions", "embeddings"])
+def test_a_request_that_outlasts_the_grace_period_gets_a_503(process, model, route):
     model.script(hang())
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(send, process, "POST", "/v1/chat/completions", messages=[HI], stream=stream)
+        waiting = pool.submit(send, process, "POST", f"/v1/{route}", messages=[HI], input="Hi")
         until(lambda: model.requests)
         assert process.stop() == 0
     assert (waiting.result().status_code, waiting.result().json()["error"]["code"]) == (
         503,
         "gateway_stopping",
     )
+    assert "Traceback" not in process.log.read_text()
+
+
+def test_a_turn_that_outlasts_the_grace_period_names_the_write_that_ran(process, model, stream):
+    model.script(say("Sending.", call("resend")), hang())
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(send, process, "POST", "/v1/chat/completions", messages=[HI], stream=stream)
+        until(lambda: len(model.requests) == 2)
+        assert process.stop() == 0
+    assert "already run: resend (ok)" in waiting.result().text
+    assert stream or waiting.result().headers["x-should-retry"] == "false"
     assert "Traceback" not in process.log.read_text()
 
 

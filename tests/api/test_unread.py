@@ -15,7 +15,14 @@ from gateway.turn.exchanges import Conversation
 from tests.support.chat import Chat, results
 
 LONG = {"role": "system", "content": 'Café "€"\n' * 1000 + "."}
-PIECES = [*' \t\r\n\\"/<)nu\0\x7fé€😀\u2028\xa0', "word", "<think>", "</think>", "<details", "(K7M2QX4D)"]
+PIECES = [
+    *' \t\r\n\\"/<)nu\0\x7fé€😀\u2028\xa0\u3000',
+    "word",
+    "<think>",
+    "</think>",
+    "<details",
+    "(K7M2QX4D)",
+]
 SPELLINGS = {
     "plain": lambda body: json.dumps(body, ensure_ascii=False, separators=(",", ":")),
     "ascii": json.dumps,
@@ -41,7 +48,10 @@ def exchange(prompt, answer):
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
 
 
-UNTRIMMED = exchange("a\n", " b") + exchange("\ta", "b ") + exchange("a\r", "Ok? (K7M2QX4D)")
+UNTRIMMED = [
+    *(message for blank in " \t\r\n\xa0\u3000" for message in exchange(f"a{blank}", f"{blank}b")),
+    *exchange("a", "Ok? (K7M2QX4D)"),
+]
 
 
 @pytest.mark.parametrize("other", [["a"], [{"n": 2**70}], [LONG]], ids=["words", "objects", "messages"])

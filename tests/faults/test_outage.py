@@ -8,7 +8,7 @@ import pytest
 from gateway.testing import call
 from tests.support.chat import Chat
 from tests.support.redis import RedisServer, with_sentinel
-from tests.support.shop import POLICY
+from tests.support.shop import CONFIRM, POLICY
 from tests.support.stores import each_store, hanging  # noqa: F401
 from tests.support.waiting import until
 
@@ -111,3 +111,16 @@ def test_approvals_outlive_a_sentinel_failover_and_still_run_once(watched, start
     with pytest.raises(openai.InternalServerError, match="no replica"):
         Chat(gateway.client()).say("Refund 5")
     assert len(shop.writes) == 2
+
+
+def test_a_lookup_that_an_outage_interrupts_is_recorded(where, start, model, shop):
+    few_reads = {"name": "few", "tools": ["get_order_status"], "when": "recent.size() > 100", "then": "deny"}
+    gateway = start({"store": where[0]}, {"rules": [CONFIRM, few_reads]}, shop.tools)
+    http = gateway.http()
+    model.script(call("cancel_order", order_id=1042))
+    with hanging(*where):
+        until(lambda: "store" in http.get("/readyz").json())
+        with pytest.raises(openai.InternalServerError):
+            Chat(gateway.client()).say("Cancel")
+    until(lambda: "store" not in http.get("/readyz").json())
+    assert gateway.outcomes("get_order_status") == gateway.outcomes("cancel_order") == ["skipped"]

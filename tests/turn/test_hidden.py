@@ -95,11 +95,12 @@ def test_reasoning_beside_a_clients_call_comes_back(gateway, model):
     ("said", "resent"),
     [
         ("<think>\nhm\n</think>\n\nRefunded.", "Refunded."),
+        ("\u3000Refunded.\xa0\n", "Refunded."),
         ("Refunded.", "<think>hm</think>\nRefunded."),
         ("<think>hm</think>Refunded.", '<details type="reasoning" done="true">\n> hm\n</details>\nRefunded.'),
     ],
 )
-def test_a_front_end_may_add_or_remove_reasoning(gateway, model, said, resent):
+def test_a_front_end_may_add_or_remove_reasoning_and_blanks(gateway, model, said, resent):
     model.script(REFUND, said)
     chat = Chat(gateway.client())
     chat.say("Refund 5")

@@ -21,7 +21,8 @@ from gateway.tools.source import Operation, Publish
 
 _USUAL = {b"accept": b"application/json, */*;q=0.8", b"user-agent": b"tool-gateway"}
 _MOST_REDIRECTS = 5
-_PROBE_DEADLINE = 15.0
+_PROBE_DEADLINE = 6.0
+"""A little more than connecting may take."""
 
 
 class HttpSource:
@@ -34,7 +35,7 @@ class HttpSource:
         self._missed = asyncio.Event()
 
     def operation(self, name: str, description: str, parameters: JsonObject, endpoint: Endpoint) -> Operation:
-        self._doubted.add(origin(httpx2.URL(endpoint.url)))
+        self._doubted.add(address := origin(httpx2.URL(endpoint.url)))
         return Operation(
             name=name,
             description=description,
@@ -43,6 +44,7 @@ class HttpSource:
             target=endpoint,
             run=partial(self._call, endpoint),
             refine=endpoint.refine,
+            reached=lambda: address not in self._doubted,
         )
 
     async def open(self, tracer_provider: Callable[[], TracerProvider]) -> None:
@@ -51,25 +53,26 @@ class HttpSource:
     async def watch(self, publish: Publish) -> None:
         while True:
             self._missed.clear()
-            for address in tuple(self._doubted):
-                await self._probe(address)
-                self._doubted.discard(address)
+            for failure in filter(None, await asyncio.gather(*map(self._probe, tuple(self._doubted)))):
+                raise failure
             await publish(self.operations or ())
             await self._missed.wait()
 
     async def close(self) -> None:
         await self.service.aclose()
 
-    async def _probe(self, address: str) -> None:
+    async def _probe(self, address: str) -> ServiceFailed | None:
         """A sound service may make anything of this request, so only a failure to connect counts."""
         try:
             async with asyncio.timeout(_PROBE_DEADLINE):
                 response = await self.service.handle_async_request(httpx2.Request("HEAD", address))
                 await response.aclose()
         except NOT_SENT as error:
-            raise _unreachable(address, error) from None
+            return _unreachable(address, error)
         except (httpx2.RequestError, TimeoutError):
             pass
+        self._doubted.discard(address)
+        return None
 
     async def _call(
         self, endpoint: Endpoint, arguments: JsonObject, context: Context, scope: Scope

@@ -141,6 +141,13 @@ async def test_a_service_that_is_down_at_the_start_or_later_takes_only_its_own_t
                     await run(toolbox, "write")
 
 
+async def test_of_a_source_with_two_hosts_the_one_that_is_up_keeps_its_tools(echo):
+    with reserved_port() as port:
+        tools = {"down": {"url": f"http://127.0.0.1:{port}/a"}, "up": {"url": f"{echo.url}/a"}}
+        async with started(stock={"http": tools}) as toolbox:
+            assert (list(toolbox.problems()), list(toolbox.offered)) == (["stock"], ["up"])
+
+
 async def test_a_service_whose_front_page_is_broken_is_up():
     with serve(Router(default=Response(status_code=502))) as url:
         async with started(stock=source(url)) as toolbox:
