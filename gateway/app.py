@@ -154,9 +154,9 @@ class Gateway:
         stack.push_async_callback(self._webhook.close)
         stack.push_async_callback(lambda: editions.current.auth.close())
         stack.push_async_callback(services.toolbox.close)
-        local = services.toolbox.tools
+        remote = services.toolbox.unlisted()
         await services.toolbox.start(services.telemetry.tracer_provider)
-        if services.toolbox.tools is not local:  # Now the policy can be held against the remote tools too.
+        if remote:  # Now the policy can be held against the remote tools too.
             first = editions.current
             editions.current = make_edition(
                 first.config, services.toolbox, self._connections, services.clock, first

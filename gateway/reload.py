@@ -28,11 +28,16 @@ def make_edition(
     config: Config, toolbox: Toolbox, connections: Connections, clock: Clock, previous: Edition | None = None
 ) -> Edition:
     """Raises `ConfigError` or `SettingError`. It reads files, so a running gateway calls it in a thread."""
-    policy = load_policy(config, toolbox.tools, complete=not toolbox.unlisted())
+    tools, complete = toolbox.tools, not toolbox.unlisted()
+    # The first is made before any source has been asked. If one matters, another follows.
+    policy = load_policy(config, tools, complete, warn=complete or previous is not None)
+    checked = frozenset(tools)
+    if previous and previous.policy.version == policy.version:
+        checked |= previous.tools
     if previous and previous.config is config:
-        return replace(previous, policy=policy)
+        return replace(previous, policy=policy, tools=checked)
     auth = Authenticator(config.settings.auth, clock, previous.auth if previous else None)
-    return Edition(config, policy, auth, Router(config.settings, connections))
+    return Edition(config, policy, checked, auth, Router(config.settings, connections))
 
 
 class Watcher:
@@ -49,16 +54,21 @@ class Watcher:
         """Ends by cancellation."""
         toolbox = self._services.toolbox
         tried = seen = _stamps_of(self._editions.current)
-        tools, down = toolbox.tools, set(toolbox.unlisted())
+        tools, down = None if self._withheld() else toolbox.tools, set(toolbox.unlisted())
         while True:
             await asyncio.sleep(POLL)
             before, seen = seen, await asyncio.to_thread(self._stamps)
             # New tools can mend a policy or show a fault in it. A source that goes down only hides faults.
-            other_tools = tools is not toolbox.tools and down.issuperset(toolbox.unlisted())
+            other_tools = tools is not toolbox.tools and (
+                self._withheld() or down.issuperset(toolbox.unlisted())
+            )
             settled = seen == before  # Half of a file can be valid, and lack its last rules.
             if settled and (seen != tried or other_tools):
                 tried, tools, down = seen, toolbox.tools, set(toolbox.unlisted())
                 await self._reload(seen)
+
+    def _withheld(self) -> bool:
+        return not self._editions.current.tools.issuperset(self._services.toolbox.tools)
 
     def _stamps(self) -> tuple[Stamp, Stamp]:
         return stamp_of(self._config.path), stamp_of(self._config.settings.policy)
@@ -79,7 +89,8 @@ class Watcher:
             if _stamps_of(edition) == settled:
                 self._editions.refused = ""
                 running = self._editions.current
-                if edition.config is not running.config or edition.policy.stamp != running.policy.stamp:
+                edited = edition.config is not running.config or edition.policy.stamp != running.policy.stamp
+                if edited or edition.tools != running.tools:
                     self._apply(edition)
             return
         sound = await asyncio.to_thread(self._sound_parts, settled)
@@ -103,7 +114,7 @@ class Watcher:
                 edition = replace(
                     edition, config=config, auth=Authenticator(auth, services.clock, edition.auth)
                 )
-        if edition.policy.stamp != settled[1]:
+        if edition.policy.stamp != settled[1] or self._withheld():
             with suppress(ConfigError):
                 latest = make_edition(
                     edition.config, services.toolbox, self._connections, services.clock, edition

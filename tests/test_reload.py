@@ -7,7 +7,9 @@ import time
 import openai
 import pytest
 import yaml
+from fastapi import FastAPI
 
+from gateway import tool
 from gateway.reload import POLL
 from gateway.testing import call, serve
 from tests.support.chat import Chat, results
@@ -164,6 +166,35 @@ def test_the_policy_is_checked_against_a_source_that_comes_late_and_stays_refuse
         time.sleep(4 * POLL)  # What must not happen gives nothing to wait for.
         assert refused_for("crasch")
         assert services.editions.current.policy.version == version
+
+
+def test_a_tool_that_comes_late_is_withheld_while_the_rule_for_it_is_misspelt(start, model):
+    service, ordered = FastAPI(), []
+    service.post("/repairs", operation_id="order_repair")(lambda: ordered.append(1))
+    rule = {"name": "manager", "tools": "order_repiar", "then": "ask", "approvers": "supervisor"}
+    with reserved_port() as port:
+        source = {"tools": {"fleet": {"openapi": f"http://127.0.0.1:{port}/openapi.json"}}}
+        gateway = start(source, {"rules": [rule]})
+        http = gateway.http()
+        with serve(service, port):
+            until(lambda: "withheld until it is mended: 1" in http.get("/readyz").text)
+            assert http.get("/v1/tools").json()["data"] == []
+            model.script(call("order_repair"))
+            assert "no tool named" in Chat(gateway.client()).say("Repair it").content
+
+            save(gateway, "policy.yaml", rules=[rule | {"tools": "order_repair"}])
+            model.script(call("order_repair"))
+            assert "approval by supervisor" in Chat(gateway.client()).say("Repair it").content
+    assert ordered == []
+
+
+def test_a_healthy_start_warns_of_no_tool_that_a_source_has(start, caplog):
+    service = FastAPI()
+    service.get("/car", operation_id="get_car")(lambda: "red")
+    with serve(service) as url:
+        source = {"tools": {"fleet": {"openapi": f"{url}/openapi.json"}}}
+        start(source, {"roles": {"customer": {"tools": "get_car"}}}, [tool(name="my_car")(lambda: "red")])
+    assert "did you mean" not in caplog.text
 
 
 def test_a_policy_file_that_is_named_before_it_exists_applies_once_it_does(gateway):

@@ -25,6 +25,8 @@ async def readiness(services: Services, http: Http) -> None:
         problems["sources"] = sources
     if services.editions.refused:
         problems["reload"] = "The files have a fault, and their last good version runs. The log says why."
+        if withheld := len(services.toolbox.tools.keys() - services.editions.current.tools):
+            problems["reload"] += f" Tools that are withheld until it is mended: {withheld}."
     status = {
         "status": "degraded" if problems else "ok",
         "policy_version": services.editions.current.policy.version,

@@ -133,7 +133,7 @@ class Door:
         tool = self._toolbox.tools.get(call.tool)
         if not caller or not edition.policy.grant(caller.user.roles).allows_tool(call.tool):
             raise Refusal(Outcome.DENIED, no_such_tool(call.tool), Grounds(edition.policy.version))
-        if tool is None:
+        if tool is None or call.tool not in edition.tools:
             raise Refusal(Outcome.SKIPPED, "not run, because the tool is not available now.")
         if tool.fingerprint != call.fingerprint or tool.read_only != call.read_only:
             raise Refusal(Outcome.DENIED, "not run, because the tool has changed since the call was made.")

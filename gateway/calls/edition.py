@@ -15,6 +15,8 @@ class Edition:
 
     config: Config
     policy: Policy
+    tools: frozenset[str]
+    """Those that the policy was checked against. No other runs: a rule for it may be misspelt."""
     auth: Authenticator
     router: Router
 

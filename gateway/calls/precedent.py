@@ -31,7 +31,7 @@ class Repeat(Struct, frozen=True):
 
     id: str
     ago: float
-    unknown: bool
+    outcome: Outcome
 
 
 class Precedent(Struct, frozen=True):
@@ -82,8 +82,8 @@ class Precedents:
         started = msgspec.json.decode(document.value, type=_Started)
         for journal in await self._journals.load(document.owner, [started.round_id]):
             call = journal.round[started.id]
-            repeat = Repeat(call.id, self._store.now() - call.started, call.outcome is Outcome.UNKNOWN)
-            if repeat.unknown or repeat.ago < REPEAT_WINDOW:
+            repeat = Repeat(call.id, self._store.now() - call.started, call.outcome)
+            if repeat.outcome is Outcome.UNKNOWN or repeat.ago < REPEAT_WINDOW:
                 return repeat
         return None
 

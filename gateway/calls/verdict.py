@@ -29,7 +29,8 @@ def approval_needed(
         default
     ]
     if repeat:
-        warning = words.repeated_unknown if repeat.unknown else words.repeated
+        warnings = {Outcome.OK: words.repeated, Outcome.UNKNOWN: words.repeated_unknown}
+        warning = warnings.get(repeat.outcome, words.repeated_failed)
         summaries.insert(0, warning.format(time=words.duration(repeat.ago)))
     return Approval(
         id=new_approval_id(),

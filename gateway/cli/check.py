@@ -13,7 +13,8 @@ from gateway.cli.sources import survey
 from gateway.config.load import BrokenConfig, Config, load_config
 from gateway.core.clock import Clock
 from gateway.core.errors import ConfigError, Fault, SettingError
-from gateway.policy.load import Review, review_policy
+from gateway.policy.load import review_policy
+from gateway.policy.policy import Policy
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -52,8 +53,14 @@ def run(args: Namespace) -> int:
     if faults or not review:
         print(f"{_count(len(set(faults)), 'fault')}.")
         return 1
-    _summarize(review)
-    return int(args.strict and bool(warnings or review.untested))
+    if review.untested:
+        print(f"No test reaches: {', '.join(review.untested)}")
+    if args.strict and (warnings or review.untested):
+        counts = _count(len(set(warnings)), "warning"), _count(len(review.untested), "untested rule")
+        print(f"--strict fails on {counts[0]} and {counts[1]}.")
+        return 1
+    _summarize(review.policy)
+    return 0
 
 
 def _setting_faults(config: Config) -> Iterator[Fault]:
@@ -73,10 +80,7 @@ def _gathering(faults: list[Fault]) -> Iterator[None]:
         faults += error.faults
 
 
-def _summarize(review: Review) -> None:
-    policy, untested = review.policy, review.untested
-    if untested:
-        print(f"No test reaches: {', '.join(untested)}")
+def _summarize(policy: Policy) -> None:
     sizes = (
         _count(len(policy.roles), "role"),
         _count(len(policy.rules), "rule"),

@@ -38,12 +38,14 @@ class Review:
         return self.policy
 
 
-def load_policy(config: Config, tools: Mapping[str, ToolLike] | None, complete: bool = True) -> Policy:
+def load_policy(
+    config: Config, tools: Mapping[str, ToolLike] | None, complete: bool = True, *, warn: bool = True
+) -> Policy:
     """`complete` is false when a source is down. Raises `ConfigError`, with every fault."""
     review = review_policy(config.settings.policy, config, tools, complete)
     if review.faults or review.failures:
         raise ConfigError(review.faults + review.failures)
-    for warning in sorted(set(review.warnings)):
+    for warning in sorted(set(review.warnings)) if warn else ():
         log.warning("%s", warning)
     return review.policy
 

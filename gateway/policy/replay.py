@@ -55,7 +55,7 @@ class Replay:
         self._policy, self._running = policy, running
         self._recorded_as = _same_lookups(policy, running)
         self._narrowed = {name: Globs(m.tools) for name, m in settings.models.items() if m.tools is not None}
-        repeats = running.words.repeated, running.words.repeated_unknown
+        repeats = running.words.repeated, running.words.repeated_failed, running.words.repeated_unknown
         self._repeat = re.compile("|".join(".+".join(map(re.escape, t.split("{time}"))) for t in repeats))
 
     def add(self, record: CallRecord) -> None:

@@ -39,6 +39,7 @@ class Words(Section):
         "This waits for approval by {approvers}, for up to {time}."
     )
     repeated: Annotated[Name, _placeholders("time")] = "The same call was already made {time} ago."
+    repeated_failed: Annotated[Name, _placeholders("time")] = "The same call ended in an error {time} ago."
     repeated_unknown: Annotated[Name, _placeholders("time")] = (
         "The same call was started {time} ago, and it may have gone through."
     )

@@ -41,11 +41,8 @@ class Offers:
         grant = edition.policy.grant(user.roles)
         narrowed = edition.settings.models[model].tools if model else None
         on_model = Globs(("*",) if narrowed is None else narrowed)
-        return [
-            tool
-            for name, tool in self._toolbox.offered.items()
-            if grant.allows_tool(name) and name in on_model
-        ]
+        tools = (tool for name, tool in self._toolbox.offered.items() if name in edition.tools)
+        return [tool for tool in tools if grant.allows_tool(tool.name) and tool.name in on_model]
 
     def make(self, request: TurnRequest, caller: Caller, edition: Edition) -> Offer:
         fields = request.fields
@@ -70,7 +67,7 @@ class Offers:
         if self._tools is not self._toolbox.offered:
             self._tools = self._toolbox.offered
             self._menus.clear()
-        key = edition.policy.version, user.roles, edition.settings.models[model].tools
+        key = edition.policy.version, edition.tools, user.roles, edition.settings.models[model].tools
         try:
             return self._menus[key]
         except KeyError:

@@ -168,6 +168,22 @@ def test_the_same_write_twice_in_a_round_runs_once(gateway, model, shop):
     assert sorted(gateway.outcomes()) == ["duplicate", "ok"]
 
 
+def test_a_write_that_failed_is_not_said_to_have_been_made(start, model, clock):
+    @tool
+    def resend() -> str:
+        raise ToolError("The mailbox is full.")
+
+    gateway = start(policy={"rules": [{"name": "free", "then": "allow"}]}, tools=[resend])
+    model.script(call("resend"), "It failed.", call("resend"))
+    Chat(gateway.client()).say("Resend")
+    clock.advance(minutes=3)
+    assert (
+        Chat(gateway.client())
+        .say("Resend")
+        .content.startswith("The same call ended in an error 3 minutes ago.")
+    )
+
+
 def test_a_repeated_write_asks_first_for_ten_minutes(gateway, model, shop, clock):
     model.respond = lambda body: SMALL if body["messages"][-1]["role"] == "user" else "Done."
     Chat(gateway.client()).say("Refund")

@@ -30,7 +30,10 @@ def test_files_pass_as_people_type_and_save_them(tmp_path, check):
     assert status == 0
     assert output.startswith("No test reaches: cancel\nOK: policy ")
     assert output.endswith("with 2 roles, 2 rules and 1 test.\n")
-    assert check("--strict")[0] == 1
+    assert check("--strict") == (
+        1,
+        "No test reaches: cancel\n--strict fails on 0 warnings and 1 untested rule.\n",
+    )
 
 
 def test_more_faults_than_anyone_could_read_are_only_counted(tmp_path, check):
