@@ -55,16 +55,15 @@ def _message(item: Raw) -> Any:
 
 
 def _read_where_needed(messages: list[Any], body: bytes) -> list[Any]:
-    reasoning = _has_any(SIGNS_OF_REASONING, body)
+    if b"<" in body and _has_any(SIGNS_OF_REASONING, body):
+        messages = [
+            each.wire()
+            if type(each) is Unread and _has_any(SIGNS_OF_REASONING, bytes(each.content))
+            else each
+            for each in messages
+        ]
     return [
-        each.wire()
-        if isinstance(each, Unread)
-        and (
-            not is_bare_text(each.content)
-            or (reasoning and _has_any(SIGNS_OF_REASONING, bytes(each.content)))
-        )
-        else each
-        for each in messages
+        each.wire() if type(each) is Unread and not is_bare_text(each.content) else each for each in messages
     ]
 
 

@@ -7,11 +7,10 @@ only ever compared within one user's data, so a fast hash is enough.
 import re
 from collections.abc import Iterator
 
-from msgspec import Raw
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from gateway.calls.question import code_at_end
-from gateway.core.chat import Sent, Unread, fields_of, text_of
+from gateway.core.chat import Sent, fields_of, text_of
 from gateway.core.json import JsonObject, encode
 from gateway.core.user import Caller
 from gateway.turn.replies import last_line_of
@@ -33,7 +32,7 @@ is_bare_text = re.compile(rb'(?s)"(?![ \xc2]|\\[trn]|\xe3\x80\x80).*+(?<![ )\xa0
 class Conversation:
     """The exchanges of one history: assistant messages, each with the message that it answered."""
 
-    __slots__ = ("_last_line", "_name", "_prompt", "_seed", "keys", "questions")
+    __slots__ = ("_last_line", "_name", "_prompt", "keys", "questions")
 
     def __init__(self, messages: list[Sent], caller: Caller) -> None:
         self.keys: dict[int, str] = {}
@@ -42,23 +41,20 @@ class Conversation:
         """The texts that end like a question. The key of one is its code, wherever it stands."""
         self._last_line = caller.answers_on_last_line
         self._name = xxh3_64_intdigest(caller.conversation.encode())
-        self._prompt: Sent = {}
-        self._seed: int | None = None
+        self._prompt: Sent | int | None = None
+        """What the next reply answers; its hash, once that is known."""
         for position, message in enumerate(messages):
-            role = message.role if isinstance(message, Unread) else message["role"]
-            if role != "assistant":
-                if role not in INSTRUCTIONS:
-                    self._prompt, self._seed = message, None
-            elif isinstance(message, dict) and (code := code_at_end(text := _visible(message))):
-                self.keys[position], self.questions[position] = code, text
-            elif self._prompt:  # Without it, the exchange was cut in two when old messages went.
-                self.keys[position] = self.key_for(message)
+            if isinstance(message, dict):
+                self._add(position, message)
+            elif message.role == "user":
+                self._prompt = message if self._last_line else xxh3_64_intdigest(message.content, self._name)
+            elif message.role == "assistant" and self._prompt is not None:
+                seed = self._prompt if isinstance(self._prompt, int) else self._seed()
+                self.keys[position] = xxh3_64_hexdigest(message.content, seed)
 
-    def key_for(self, reply: Sent) -> str:
+    def key_for(self, reply: JsonObject) -> str:
         """The key that `reply` has as the next message."""
-        if self._seed is None:  # Once, however many assistant messages follow the prompt.
-            self._seed = xxh3_64_intdigest(self._asked(), self._name)
-        return xxh3_64_hexdigest(reply.content if isinstance(reply, Unread) else _said(reply), self._seed)
+        return xxh3_64_hexdigest(_said(reply, _visible(reply)), self._seed())
 
     def chain(self) -> str:
         """The keys of the exchanges before the turn under way. Questions are no part of a chain."""
@@ -72,12 +68,23 @@ class Conversation:
             if position not in self.questions:
                 before += key
 
-    def _asked(self) -> bytes | Raw:
-        prompt = self._prompt
-        if self._last_line:
+    def _add(self, position: int, message: JsonObject) -> None:
+        if message["role"] != "assistant":
+            if message["role"] not in INSTRUCTIONS:
+                self._prompt = message
+        elif code := code_at_end(text := _visible(message)):
+            self.keys[position], self.questions[position] = code, text
+        elif self._prompt is not None:  # Without it, the exchange was cut in two when old messages went.
+            self.keys[position] = xxh3_64_hexdigest(_said(message, text), self._seed())
+
+    def _seed(self) -> int:
+        """Worked out once, however many assistant messages follow the prompt."""
+        if not isinstance(self._prompt, int):
+            prompt = fields_of(self._prompt or {})
             # Some front ends put attachments before the user's words only while the message is the latest.
-            return encode(last_line_of(fields_of(prompt).get("content")).strip())
-        return prompt.content if isinstance(prompt, Unread) else encode(_visible(prompt))
+            asked = last_line_of(prompt.get("content")).strip() if self._last_line else _visible(prompt)
+            self._prompt = xxh3_64_intdigest(encode(asked), self._name)
+        return self._prompt
 
 
 def _visible(message: JsonObject) -> str:
@@ -88,8 +95,8 @@ def _visible(message: JsonObject) -> str:
     return text.strip(_BLANKS)
 
 
-def _said(reply: JsonObject) -> bytes:
-    text, calls = _visible(reply), reply.get("tool_calls")
+def _said(reply: JsonObject, text: str) -> bytes:
+    calls = reply.get("tool_calls")
     words = encode(_without_reasoning(text) if "<" in text else text)
     if calls and isinstance(calls, list):
         words += encode([call.get("id") for call in calls if isinstance(call, dict)])
