@@ -3,10 +3,8 @@
 import base64
 from typing import Literal, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
-from yarl import URL
+from pydantic import Field, HttpUrl, SecretStr, field_validator, model_validator
 
-from gateway.config.sources import is_url
 from gateway.config.values import Section
 
 _SHORTEST_SECRET = 24
@@ -25,11 +23,9 @@ class WebhookSettings(Section):
     @classmethod
     def _http(cls, url: SecretStr) -> SecretStr:
         try:
-            usable = is_url(text := url.get_secret_value()) and URL(text).host
+            HttpUrl(url.get_secret_value())
         except ValueError:
-            usable = False
-        if not usable:
-            raise ValueError("should be an http:// or https:// URL")
+            raise ValueError("should be an http:// or https:// URL") from None
         return url
 
     @field_validator("secret")

@@ -196,6 +196,9 @@ def test_slack_hears_only_of_calls_with_approvers_and_users_text_is_inert(announ
         ({"url": "https://example.com", "secret": "hush! " * 10}, "in base64"),
         ({"url": "example.com/hush", "secret": SECRET}, "https:// URL"),
         ({"url": "https://example.com:hush/", "secret": SECRET}, "https:// URL"),
+        ({"url": "https://hush example.com/", "secret": SECRET}, "https:// URL"),
+        ({"url": "https://hush<example.com/", "secret": SECRET}, "https:// URL"),
+        ({"url": "http://999.1.1.1/hush", "secret": SECRET}, "https:// URL"),
     ],
 )
 def test_unusable_settings_name_the_cure_and_no_secret(settings, cause):
@@ -203,3 +206,8 @@ def test_unusable_settings_name_the_cure_and_no_secret(settings, cause):
         WebhookSettings(**settings)
 
     assert "hush" not in str(refused.value)
+
+
+def test_the_scheme_of_the_url_may_be_in_capitals():
+    url = "HTTPS://example.com/hook"
+    assert WebhookSettings(url=url, secret=SECRET).url.get_secret_value() == url
