@@ -54,21 +54,18 @@ class Watcher:
         """Ends by cancellation."""
         toolbox = self._services.toolbox
         tried = seen = _stamps_of(self._editions.current)
-        tools, down = None if self._withheld() else toolbox.tools, set(toolbox.unlisted())
+        tools, down = None if self._services.withheld_tools() else toolbox.tools, set(toolbox.unlisted())
         while True:
             await asyncio.sleep(POLL)
             before, seen = seen, await asyncio.to_thread(self._stamps)
             # New tools can mend a policy or show a fault in it. A source that goes down only hides faults.
             other_tools = tools is not toolbox.tools and (
-                self._withheld() or down.issuperset(toolbox.unlisted())
+                self._services.withheld_tools() or down.issuperset(toolbox.unlisted())
             )
             settled = seen == before  # Half of a file can be valid, and lack its last rules.
             if settled and (seen != tried or other_tools):
                 tried, tools, down = seen, toolbox.tools, set(toolbox.unlisted())
                 await self._reload(seen)
-
-    def _withheld(self) -> bool:
-        return not self._editions.current.tools.issuperset(self._services.toolbox.tools)
 
     def _stamps(self) -> tuple[Stamp, Stamp]:
         return stamp_of(self._config.path), stamp_of(self._config.settings.policy)
@@ -114,7 +111,7 @@ class Watcher:
                 edition = replace(
                     edition, config=config, auth=Authenticator(auth, services.clock, edition.auth)
                 )
-        if edition.policy.stamp != settled[1] or self._withheld():
+        if edition.policy.stamp != settled[1] or services.withheld_tools():
             with suppress(ConfigError):
                 latest = make_edition(
                     edition.config, services.toolbox, self._connections, services.clock, edition

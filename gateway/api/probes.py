@@ -25,7 +25,7 @@ async def readiness(services: Services, http: Http) -> None:
         problems["sources"] = sources
     if services.editions.refused:
         problems["reload"] = "The files have a fault, and their last good version runs. The log says why."
-        if withheld := len(services.toolbox.tools.keys() - services.editions.current.tools):
+        if withheld := len(services.withheld_tools()):
             problems["reload"] += f" Tools that are withheld until it is mended: {withheld}."
     status = {
         "status": "degraded" if problems else "ok",

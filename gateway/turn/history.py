@@ -103,8 +103,10 @@ class History:
     def _results_after(self, position: int) -> dict[str, JsonObject]:
         results: dict[str, JsonObject] = {}
         for later in range(position + 1, len(self.messages)):
+            if role_of(self.messages[later]) != "tool":
+                break
             message = fields_of(self.messages[later])
-            if message["role"] != "tool" or (call_id := str(message.get("tool_call_id"))) in results:
+            if (call_id := str(message.get("tool_call_id"))) in results:
                 break
             results[call_id] = message
         return results

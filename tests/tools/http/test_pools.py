@@ -99,7 +99,7 @@ async def test_a_missing_file_of_certificates_is_named(secure, tmp_path, monkeyp
         await writing_to(secure.address).__aenter__()
 
 
-@pytest.mark.parametrize(("no_proxy", "tunnels"), [("", 1), ("127.0.0.1", 0)])
+@pytest.mark.parametrize(("no_proxy", "tunnels"), [("", 2), ("127.0.0.1", 0)])
 async def test_a_call_goes_through_the_proxy_unless_its_host_is_exempt(
     secure, monkeypatch, no_proxy, tunnels
 ):
@@ -108,7 +108,7 @@ async def test_a_call_goes_through_the_proxy_unless_its_host_is_exempt(
         monkeypatch.setenv("no_proxy", no_proxy)
         async with writing_to(secure.address) as toolbox:
             assert (await run(toolbox, "write"))["path"] == "/orders"
-    assert asked[:1] == [["CONNECT", secure.address]] * tunnels
+    assert asked == [["CONNECT", secure.address]] * tunnels  # The probe at the start, then the call.
 
 
 @pytest.mark.parametrize(("scheme", "why"), [("http", "the proxy answered 403"), ("ftp", "HTTPS_PROXY")])
