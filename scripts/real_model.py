@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -17,6 +19,7 @@ from benchmarks.process import free_port
 from benchmarks.sections.finding import leaderboard
 from gateway.core.tool import portable
 from gateway.demo.bookstore import KEYS
+from gateway.testing import ScriptedModel, raw
 from tests.support.chat import Chat
 from tests.support.otlp import Receiver
 from tests.support.running import Running, write_files
@@ -97,24 +100,37 @@ def stand_in(function):
 
 
 def among_a_thousand(model_url, count=10):
+    """A question takes about 20 seconds of one core, most of it to read the ten tools that are shown."""
     functions, questions = leaderboard()
     logging.getLogger("gateway").setLevel(logging.ERROR)  # Nobody will mend these tools.
-    with tempfile.TemporaryDirectory() as folder:
-        declared = {
-            portable(name): stand_in(each) | {"url": f"{model_url}/models"}
-            for name, each in functions.items()
-        }
+    declared = {
+        portable(name): stand_in(each) | {"url": f"{model_url}/models"} for name, each in functions.items()
+    }
+    policy = {"rules": [{"name": "only-show", "when": 'tool.source == "pool"', "then": "ask"}]}
+    verdicts = Counter()
+    with tempfile.TemporaryDirectory() as folder, ScriptedModel() as relay:
+        relay.respond = partial(pass_on, model_url)
         settings = {"tools": {"pool": {"http": declared}}, "loop": {"max_rounds": 3}}
-        policy = {"rules": [{"name": "only-show", "when": 'tool.source == "pool"', "then": "ask"}]}
-        with Running(write_files(Path(folder), model_url, settings, policy)) as gateway:
-            right = 0
+        with Running(write_files(Path(folder), relay.url, settings, policy)) as gateway:
             for words, name in questions[1 :: len(questions) // count // 2 * 2][:count]:
                 message = Chat(gateway.client(), max_tokens=150).say(words)
                 called = [approval["tool"] for approval in getattr(message, "approvals", ())]
-                right += portable(name) in called
-                print(f"{words[:70]!r}: wanted {name}, called {called}")
-    print(f"\nAmong {len(functions):,} tools, it called the right one for {right} of {count} questions.")
-    expect(right, "the model found no tool")
+                shown = {
+                    tool["function"]["name"] for body in relay.requests for tool in body.get("tools", ())
+                }
+                relay.requests.clear()
+                miss = "shown, but not chosen" if portable(name) in shown else "not shown"
+                verdict = "right" if portable(name) in called else miss
+                verdicts[verdict] += 1
+                print(f"{verdict}: {words[:70]!r} wants {name}, and it called {called}")
+    print(f"\nOf {count} questions among {len(functions):,} tools: {dict(verdicts)}")
+    expect(verdicts["right"], "the model found no tool")
+
+
+def pass_on(model_url, body):
+    """The real model's answer. Standing between it and the gateway, we see which tools it is shown."""
+    response = httpx.post(f"{model_url}/chat/completions", json=body, timeout=300)
+    return raw(response.json(), response.status_code)
 
 
 def main(cache):
