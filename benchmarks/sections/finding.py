@@ -50,10 +50,14 @@ async def run(rig):
     tools = [SimpleNamespace(name=portable(n), original_name=n, definition=f) for n, f in functions.items()]
     sizes = {tool.name: len(json.dumps(tool.definition)) for tool in tools}
     index, embed = ToolIndex(tools), _minilm()
-    index.set_vectors(list(map(embed, index.texts)))
+    vectors = np.stack(list(map(embed, index.texts)))
     everything, rows = index.positions(sizes), []
-    for label, vector_of, target in ("words alone", lambda _: None, 91), ("with all-MiniLM-L6-v2", embed, 95):
-        finds = [index.search(words, vector_of(words), everything, MOST_FOUND) for words, _ in questions]
+    rankings = [
+        ("words alone", lambda _: None, 91),
+        ("with all-MiniLM-L6-v2", lambda words: vectors @ embed(words), 95),
+    ]
+    for label, similarity, target in rankings:
+        finds = [index.search(words, everything, MOST_FOUND, similarity(words)) for words, _ in questions]
         first, five, ten = (
             100
             * np.mean(

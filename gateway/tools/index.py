@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise, starmap
 from typing import Any
 
 import bm25s
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from gateway.core.tool import ToolLike
 
 Scores = NDArray[np.float32]
+Positions = NDArray[np.intp]
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[\u3040-\u9fff]|[^\W\d_a-zA-Z\u3040-\u9fff]+")
 """Splits names in any style. Chinese and Japanese have no blanks, so each character is a word."""
@@ -37,8 +39,6 @@ class ToolIndex:
         self.texts = list(map(_text, tools))
         """What to embed, for each tool."""
         self._stemmer = Stemmer.Stemmer("english")
-        self._vectors: Scores | None = None
-        self._bm25 = bm25s.BM25(b=_LENGTH_NORMALISATION)
         documents = [
             # A number in a name tells tools apart. In a description it is mostly an example.
             self._terms(f"{tool.original_name} " * (_NAME_WEIGHT - 1) + text)
@@ -46,28 +46,26 @@ class ToolIndex:
             or [tool.name]
             for tool, text in zip(tools, self.texts, strict=True)
         ]
-        self._bm25.index(documents, show_progress=False)
+        self._postings = _postings(documents)
 
-    @property
-    def has_vectors(self) -> bool:
-        return self._vectors is not None
-
-    def set_vectors(self, vectors: Sequence[Scores]) -> None:
-        self._vectors = np.stack(vectors)
-
-    def positions(self, names: Collection[str]) -> NDArray[np.intp]:
+    def positions(self, names: Collection[str]) -> Positions:
         return np.flatnonzero([name in names for name in self.names])
 
-    def search(self, query: str, vector: Scores | None, among: NDArray[np.intp], most: int) -> list[str]:
-        """The names of the best of the tools at those positions, the very best first."""
-        terms = dict.fromkeys(self._terms(query) + _NUMBER.findall(query))
-        known = self._bm25.get_tokens_ids(list(terms))
-        scores = self._bm25.get_scores_from_ids(known)[among] if known else np.zeros(len(among), np.float32)
-        if vector is not None and self._vectors is not None and len(vector) == self._vectors.shape[1]:
-            meaning = (self._vectors @ vector)[among]
-            scores = _SHARE_OF_WORDS * _standard(scores) + (1 - _SHARE_OF_WORDS) * _standard(meaning)
-        best = np.argsort(-scores, kind="stable")[:most]
-        return [self.names[position] for position in among[best[scores[best] > 0]]]
+    def search(self, query: str, among: Positions, most: int, similarity: Scores | None = None) -> list[str]:
+        """The names of the best of the tools at those positions, the very best first.
+
+        `similarity` is that of the query's embedding to each tool's.
+        """
+        scores = np.zeros(len(self.names), np.float32)
+        for term in dict.fromkeys(self._terms(query) + _NUMBER.findall(query)):
+            if posting := self._postings.get(term):
+                np.add.at(scores, *posting)
+        if len(among) < len(scores):
+            scores = scores[among]
+        if similarity is not None:
+            meaning = _standardised(similarity[among])
+            scores = _SHARE_OF_WORDS * _standardised(scores) + (1 - _SHARE_OF_WORDS) * meaning
+        return [self.names[position] for position in among[_highest(scores, most)].tolist()]
 
     def _terms(self, text: str) -> list[str]:
         """Stems, and their first letters, which join "config" and "configuration"."""
@@ -81,7 +79,26 @@ def unit_vector(values: Sequence[float]) -> Scores:
     return vector / (np.linalg.norm(vector) or np.float32(1))
 
 
-def _standard(scores: Scores) -> Scores:
+def _postings(documents: list[list[str]]) -> dict[str, tuple[Positions, Scores]]:
+    """For each term, the documents that have it, and what it adds to their BM25 scores."""
+    bm25 = bm25s.BM25(b=_LENGTH_NORMALISATION)
+    bm25.index(documents, create_empty_token=False, show_progress=False)
+    positions, scores = bm25.scores["indices"].astype(np.intp), bm25.scores["data"]
+    columns = list(starmap(slice, pairwise(bm25.scores["indptr"].tolist())))
+    return {term: (positions[columns[n]], scores[columns[n]]) for term, n in bm25.vocab_dict.items()}
+
+
+def _highest(scores: Scores, most: int) -> Positions:
+    """Where the highest scores above zero are. Of equal ones, the earlier comes first."""
+    [found] = (scores > 0).nonzero()
+    scores = scores[found]
+    if len(found) > most:
+        [best] = (scores >= np.partition(scores, -most)[-most]).nonzero()
+        found, scores = found[best], scores[best]
+    return found[(-scores).argsort(kind="stable")[:most]]
+
+
+def _standardised(scores: Scores) -> Scores:
     return np.asarray((scores - scores.mean()) / (scores.std() or 1), np.float32)
 
 

@@ -5,12 +5,13 @@ import logging
 import math
 import time
 from collections.abc import Container, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 from cachetools import LRUCache
 from msgspec import Struct
 
+from gateway.config.models import ModelSettings
 from gateway.core.errors import GatewayError, InvalidArguments
 from gateway.core.json import JsonObject
 from gateway.core.records import RoundRecord
@@ -23,7 +24,7 @@ from gateway.tools.base import Context, Tool
 from gateway.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
-    from gateway.tools.index import Scores, ToolIndex
+    from gateway.tools.index import Positions, Scores, ToolIndex
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,14 @@ class Catalog:
 
     def __init__(self, tools: Mapping[str, Tool]) -> None:
         self.tools = tools
-        self.positions: tuple[ToolIndex, Any] | None = None
         self.answers: LRUCache[str, list[str]] = LRUCache(256)
         """By query. A conversation's first words are searched again on each of its turns."""
+        self._positions: tuple[ToolIndex, Positions] | None = None
+
+    def positions_in(self, index: "ToolIndex") -> "Positions":
+        if self._positions is None or self._positions[0] is not index:
+            self._positions = index, index.positions(self.tools)
+        return self._positions[1]
 
 
 class ToolSearch:
@@ -54,13 +60,10 @@ class ToolSearch:
         self._toolbox = toolbox
         self._quota = quota
         self._indexed: tuple[Mapping[str, Tool], asyncio.Future[ToolIndex]] | None = None
-        self._embedding: tuple[ToolIndex, str, asyncio.Task[None]] | None = None
-        self._vectors: dict[tuple[str, str], Scores] = {}
-        """By model and text, so that a changed source costs only its own changes."""
-        self._failed_at = -math.inf
+        self._embeddings: _Embeddings | None = None
 
     async def close(self) -> None:
-        await stop(self._embedding[2] if self._embedding else None)
+        await stop(self._embeddings.task if self._embeddings else None)
 
     async def find(self, context: RequestContext, catalog: Catalog, query: str) -> list[str]:
         """The names of the best matches. Until the embeddings are there, or if they fail, by words alone."""
@@ -68,13 +71,10 @@ class ToolSearch:
         if (names := catalog.answers.get(query)) is not None:
             return names
         index = await self._index()
-        if catalog.positions is None or catalog.positions[0] is not index:
-            catalog.positions = index, index.positions(catalog.tools)
-        among, vector = catalog.positions[1], None
-        if model := context.settings.tool_search.embeddings:
-            self._embed_tools(context, index, model)
-            vector = await self._embed_query(context, model, query) if index.has_vectors else None
-        names = catalog.answers[query] = index.search(query, vector, among, MOST_FOUND)
+        model = context.settings.tool_search.embeddings
+        similarity = await self._similarity(context, index, model, query) if model else None
+        names = index.search(query, catalog.positions_in(index), MOST_FOUND, similarity)
+        catalog.answers[query] = names
         return names
 
     async def _index(self) -> "ToolIndex":
@@ -84,44 +84,60 @@ class ToolSearch:
         built = self._indexed[1]
         return built.result() if built.done() else await asyncio.shield(built)
 
-    def _embed_tools(self, context: RequestContext, index: "ToolIndex", model: str) -> None:
-        if self._embedding and self._embedding[:2] == (index, model):
-            if (
-                index.has_vectors
-                or not self._embedding[2].done()
-                or time.monotonic() < self._failed_at + _RETRY_AFTER
-            ):
-                return
-        elif self._embedding:
-            self._embedding[2].cancel()
-        record = RoundRecord(trace=context.record.trace, user=User("gateway"), model=model, started=0.0)
-        self._embedding = index, model, asyncio.create_task(self._fill(context.snapshot, index, record))
-
-    async def _fill(self, snapshot: Snapshot, index: "ToolIndex", record: RoundRecord) -> None:
-        """The catalogue is nobody's request, so it counts against no user's limits."""
-        model = record.model
-        missing = list(dict.fromkeys(text for text in index.texts if (model, text) not in self._vectors))
-        try:
-            for start in range(0, len(missing), _BATCH):
-                texts = missing[start : start + _BATCH]
-                vectors = await _embed(snapshot, texts, record)
-                self._vectors.update(zip(((model, text) for text in texts), vectors, strict=True))
-            self._vectors = {(model, text): self._vectors[model, text] for text in index.texts}
-            index.set_vectors([self._vectors[model, text] for text in index.texts])
-        except (GatewayError, ValueError) as error:
-            self._failed_at = time.monotonic()
-            log.error(
-                'Tools are searched by words alone: the model "%s" did not embed them. %s', model, error
-            )
-
-    async def _embed_query(self, context: RequestContext, model: str, query: str) -> "Scores | None":
+    async def _similarity(
+        self, context: RequestContext, index: "ToolIndex", model: str, query: str
+    ) -> "Scores | None":
+        """How close the query is in meaning to each tool."""
+        if self._embeddings is None or self._embeddings.is_stale(index, context.settings.models[model]):
+            self._embeddings = _Embeddings(context, index, model, self._embeddings)
+        if (tools := self._embeddings.matrix) is None:
+            return None
         try:
             async with self._quota.metered(context, "embeddings", model) as record:
                 async with asyncio.timeout(_QUERY_TIMEOUT):
                     [vector] = await _embed(context.snapshot, [query], record)
+            return tools @ vector
         except (GatewayError, ValueError, TimeoutError):
-            return None  # Its span and its log line say why.
-        return vector
+            return None  # The span and the log line of a failed request say why.
+
+
+class _Embeddings:
+    """One model's vectors for the tools of one index. Making this starts to fetch them."""
+
+    def __init__(
+        self, context: RequestContext, index: "ToolIndex", model: str, previous: "_Embeddings | None"
+    ) -> None:
+        self.matrix: Scores | None = None
+        """A row for each tool, once all are there."""
+        self._index = index
+        self._model: ModelSettings = context.settings.models[model]
+        self._retry_at = math.inf
+        self._by_text: dict[str, Scores] = {}
+        if previous:
+            previous.task.cancel()
+            if previous._model == self._model:  # A changed source costs only its own changes.
+                known = previous._by_text
+                self._by_text = {text: known[text] for text in index.texts if text in known}
+        # The tools are nobody's request, so they count against no user's limits.
+        record = RoundRecord(trace=context.record.trace, user=User("gateway"), model=model, started=0.0)
+        self.task: asyncio.Task[None] = asyncio.create_task(self._fetch(context.snapshot, record))
+
+    def is_stale(self, index: "ToolIndex", model: ModelSettings) -> bool:
+        return index is not self._index or model != self._model or time.monotonic() >= self._retry_at
+
+    async def _fetch(self, snapshot: Snapshot, record: RoundRecord) -> None:
+        import numpy as np
+
+        missing = [text for text in dict.fromkeys(self._index.texts) if text not in self._by_text]
+        try:
+            for start in range(0, len(missing), _BATCH):
+                texts = missing[start : start + _BATCH]
+                self._by_text.update(zip(texts, await _embed(snapshot, texts, record), strict=True))
+            self.matrix = np.stack([self._by_text[text] for text in self._index.texts])
+        except (GatewayError, ValueError) as error:
+            self._retry_at = time.monotonic() + _RETRY_AFTER
+            message = 'Tools are searched by words alone: the model "%s" did not embed them. %s'
+            log.error(message, record.model, error)
 
 
 class SearchTool:
@@ -199,7 +215,7 @@ def _make_index(tools: Mapping[str, Tool]) -> "ToolIndex":
     return ToolIndex(list(tools.values()))
 
 
-class _Embedding(Struct):
+class _Vector(Struct):
     index: int
     embedding: list[float]
 
@@ -208,5 +224,5 @@ async def _embed(snapshot: Snapshot, texts: Sequence[str], record: RoundRecord) 
     from gateway.tools.index import unit_vector
 
     answer = await snapshot.router.embed({"input": texts, "encoding_format": "float"}, record)
-    embeddings = msgspec.convert(answer.get("data"), list[_Embedding])
+    embeddings = msgspec.convert(answer.get("data"), list[_Vector])
     return [unit_vector(each.embedding) for each in sorted(embeddings, key=lambda each: each.index)]

@@ -4,6 +4,7 @@ import json
 from itertools import product
 
 import pytest
+import yaml
 
 from gateway import ConfigError, tool
 from gateway.testing import ScriptedModel, call, raw
@@ -128,6 +129,30 @@ def test_embeddings_find_what_words_do_not(many, model):
 
         assert sorted(until(matches)) == sorted(name for name in NAMES if "invoice" in name)
         assert sum(len(request["input"]) > 1 for request in embedder.requests) == 1
+
+
+@pytest.mark.parametrize("name", ["small", "other"])
+def test_after_a_reload_a_query_is_never_compared_with_the_last_models_vectors(many, model, name):
+    def mirrored(body):
+        """Its axes are swapped, and it is too busy for more than one text."""
+        if len(body["input"]) > 1:
+            return raw({"error": {"message": "Busy."}}, 503)
+        return raw({"data": [{"index": 0, "embedding": [0.1, 1.0]}]})
+
+    with ScriptedModel() as first, ScriptedModel() as second:
+        first.respond, second.respond = by_meaning, mirrored
+        gateway = many(with_embedder(model, first))
+
+        def matches():
+            Chat(gateway.client()).say(f"bills {len(model.requests)}")
+            return shown(model.requests[-1])[1:]
+
+        until(matches)
+        settings = yaml.safe_load(gateway.path.read_text())
+        settings["models"][name] = {"url": second.url, "retries": 0}
+        gateway.path.write_text(yaml.dump(settings | {"tool_search": {"embeddings": name}}))
+        until(lambda: matches() is not None and second.requests)
+        assert matches() == []
 
 
 def test_without_its_embeddings_the_search_goes_by_words(many, model, caplog):
