@@ -1,4 +1,6 @@
 import logging
+import ssl
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from gateway.telemetry.logs import LogWriter
 from gateway.testing import Clock, ScriptedModel
 from tests.support.otlp import Receiver
+from tests.support.programs import require
 from tests.support.running import Running, write_files
 from tests.support.shop import POLICY, Shop
 
@@ -79,6 +82,18 @@ def shop():
 @pytest.fixture
 def gateway(start, shop):
     return start(policy=POLICY, tools=shop.tools)
+
+
+@pytest.fixture
+def tls(tmp_path, monkeypatch):
+    """A server's context, whose certificate is trusted through the environment."""
+    key, public = tmp_path / "key.pem", tmp_path / "public.pem"
+    make = "req -x509 -newkey rsa:2048 -nodes -subj /CN=shop -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([require("openssl"), *make.split(), "-keyout", key, "-out", public], check=True)
+    monkeypatch.setenv("SSL_CERT_FILE", str(public))
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(public, key)
+    return context
 
 
 def pytest_itemcollected(item):

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import NamedTuple
 
 from gateway.backends.assembler import Assembler
 from gateway.backends.deployment import Deployment
@@ -18,13 +19,22 @@ from gateway.core.chat import Delta, Reply, RoundRequest
 from gateway.core.json import JsonObject
 from gateway.core.records import RoundRecord
 
-Events = AsyncGenerator[Delta | Reply, None]
 log = logging.getLogger(__name__)
 
 _NO_PARSER = (
     "a model wrote a tool call as plain text, which does not run; turn on its server's tool parser "
     "(vLLM: --enable-auto-tool-choice --tool-call-parser NAME; llama.cpp: --jinja)"
 )
+
+
+class Stream(NamedTuple):
+    """A streamed answer that has begun. Either `finish` or `give_up` accounts for it."""
+
+    deployment: Deployment
+    first: Delta | Reply
+    rest: AsyncGenerator[Delta, None]
+    finish: Callable[[], Reply]
+    give_up: Callable[[], None]
 
 
 class Attempt:
@@ -51,23 +61,23 @@ class Attempt:
                 assembler.add(answer, whole=True)
                 return self._finish(request, fitted, assembler)
 
-    async def stream(self, request: RoundRequest) -> Events:
-        fitted, reply = self.deployment.fit(request), None
-        while reply is None:
+    async def begin_stream(self, request: RoundRequest) -> Stream:
+        """Returns once there is something to show, after which no other try can follow."""
+        fitted = self.deployment.fit(request)
+        while True:
             assembler = Assembler(self.deployment.name, fitted.tools.streamable(request.streamed_tools))
-            deltas = self.deployment.backend.stream(fitted, self._record.trace, assembler)
+            rest = self.deployment.backend.stream(fitted, self._record.trace, assembler)
+            finish, give_up = (
+                partial(self._finish, request, fitted, assembler),
+                partial(self._estimate, request, assembler),
+            )
             try:
-                async with aclosing(deltas):
-                    async for delta in deltas:
-                        yield delta
-                reply = self._finish(request, fitted, assembler)
+                return Stream(self.deployment, await anext(rest, None) or finish(), rest, finish, give_up)
             except BaseException as error:
                 if not isinstance(error, Failure) or assembler.choices():
-                    # Leaving just before the end must not be a way around a token limit.
-                    self._estimate(request, assembler)
+                    give_up()
                     raise
                 fitted = self._fit_again(request, fitted, error)
-        yield reply
 
     async def embed(self, body: JsonObject) -> JsonObject:
         answer = await self.deployment.backend.embed(without(body, *STEERING), self._record.trace)

@@ -1,99 +1,157 @@
-"""The process's connections to backends. They outlive a reload of the config."""
+"""The process's connections to backends: direct or through a proxy, and kept for the next round."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
+import re
+import socket
+import ssl
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
 
-from aiohttp import (
-    BytesPayload,
-    ClientConnectorError,
-    ClientOSError,
-    ClientResponse,
-    ClientSession,
-    ClientTimeout,
-    DummyCookieJar,
-    ServerDisconnectedError,
-    TCPConnector,
-)
+from aiohappyeyeballs import start_connection
 from yarl import URL
 
-from gateway.core.units import KIB, MIB
+from gateway.backends.connection import Connection, Pool, Response
+from gateway.backends.failure import Failure, cut_off, unreachable
+from gateway.config.models import ModelSettings
+from gateway.core.errors import SettingError
+from gateway.core.proxy import proxy_for
 
-_BUFFER = 64 * KIB
-_SLICE = MIB
-_LINGER = 1.0
+_NEXT_ADDRESS_AFTER = 0.25
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
-@dataclass(frozen=True, slots=True)
 class Route:
     """What every request to one URL shares, worked out once."""
 
-    url: URL
-    timeout: ClientTimeout
-    proxy: URL | None
+    def __init__(self, url: URL, headers: Mapping[str, str], place: ModelSettings, silence: float) -> None:
+        self.url = url
+        self.proxy = _proxy(url)
+        self.origin = f"{url.origin()} {self.proxy}"
+        self.connect_timeout = place.connect_timeout
+        self.limit = place.reply_size
+        self.silence = silence
+        # A compressed stream arrives late.
+        usual = {
+            "content-type": "application/json",
+            "host": url.host_port_subcomponent or "",
+            "accept": "*/*",
+            "user-agent": "tool-gateway",
+        }
+        headers, target = {**usual, **headers, "accept-encoding": "identity"}, url.raw_path_qs
+        if self.proxy and url.scheme == "http":
+            headers, target = headers | _credentials(self.proxy), str(url)
+        self.head = f"POST {target} HTTP/1.1\r\n".encode() + _lines(headers)
 
 
 class Connections:
+    """They outlive a reload of the config."""
+
     def __init__(self) -> None:
-        self._sessions: dict[bool, ClientSession] = {}
-        self._lingering: dict[ClientResponse, asyncio.TimerHandle] = {}
+        self._pools: defaultdict[str, Pool] = defaultdict(dict)
+        self._open: set[Connection] = set()
+        self._trust: asyncio.Future[ssl.SSLContext] | None = None
         self.on_close: set[Callable[[], Awaitable[None]]] = set()
         """Closes the pools that a library keeps for itself."""
 
-    async def post(self, route: Route, headers: Mapping[str, str], body: bytes) -> ClientResponse:
-        try:
-            return await self._post(route, headers, body, pooled=True)
-        except (ServerDisconnectedError, ClientOSError) as error:
-            if isinstance(error, ClientConnectorError):
-                raise
-        # The backend may have closed a pooled connection just as we took it, and the others with it.
-        return await self._post(route, headers, body, pooled=False)
-
-    def linger(self, response: ClientResponse) -> None:
-        """Gives a stream that has said `[DONE]` a moment to end, which returns its connection to the pool."""
-        if not response.closed:
-            self._lingering[response] = asyncio.get_running_loop().call_later(_LINGER, self._end, response)
-            response.content.on_eof(lambda: self._end(response))
+    async def post(self, route: Route, headers: Mapping[str, str], body: bytes) -> Response:
+        """`headers` are those that the route lacks. Raises `Failure`."""
+        head = b"%b%bcontent-length: %d\r\n\r\n" % (route.head, _lines(headers), len(body))
+        response = None
+        if pool := self._pools[route.origin]:
+            response = await pool.popitem()[0].request(head, body, route.silence, route.limit)
+        if response is None or _was_stale(response):
+            connection = await self._connect(route)
+            response = await connection.request(head, body, route.silence, route.limit)
+        if response.failure and not response.status:
+            raise response.failure
+        return response
 
     async def close(self) -> None:
-        for response in list(self._lingering):
-            self._end(response)
-        while self._sessions:
-            await self._sessions.popitem()[1].close()
+        while self._open:
+            self._open.pop().drop(cut_off())
+        await asyncio.sleep(0)  # In which the loop closes their sockets.
         while self.on_close:
             await self.on_close.pop()()
 
-    def _end(self, response: ClientResponse) -> None:
-        if timer := self._lingering.pop(response, None):
-            timer.cancel()
-            response.close()
+    async def _connect(self, route: Route) -> Connection:
+        try:
+            async with asyncio.timeout(route.connect_timeout):
+                connection = await self._dial(route.proxy or route.url)
+                if route.proxy and route.url.scheme == "https":
+                    await self._tunnel(connection, route, route.proxy)
+        except ssl.SSLError:
+            raise Failure("failed the TLS handshake; check its certificate", "backend_unreachable") from None
+        except socket.gaierror:
+            raise unreachable("could not be reached: its name did not resolve") from None
+        except TimeoutError:
+            raise unreachable("could not be reached within connect_timeout") from None
+        except OSError:
+            raise unreachable() from None
+        connection.pool = self._pools[route.origin]
+        return connection
 
-    async def _post(
-        self, route: Route, headers: Mapping[str, str], body: bytes, pooled: bool
-    ) -> ClientResponse:
-        large, huge = len(body) > _BUFFER, len(body) > _SLICE
-        sending = (self._sessions.get(pooled) or self._open(pooled)).post(
-            route.url,
-            data=_slices(body) if huge else BytesPayload(body),
-            headers={**headers, "content-length": str(len(body))} if huge else headers,
-            timeout=route.timeout,
-            proxy=route.proxy,
-            allow_redirects=False,
+    async def _dial(self, url: URL) -> Connection:
+        loop = asyncio.get_running_loop()
+        trust = await self._trusted() if url.scheme == "https" else None
+        addresses = await loop.getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
+        connected = await start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
+        _, connection = await loop.create_connection(
+            lambda: Connection(self._open),
+            sock=connected,
+            ssl=trust,
+            server_hostname=_server_name(url) if trust else None,
         )
-        if not large:
-            return await sending
-        # aiohttp times a silence only once the body is out, and a backend that has hung takes no large one.
-        async with asyncio.timeout(route.timeout.sock_read):
-            return await sending
+        return connection
 
-    def _open(self, pooled: bool) -> ClientSession:
-        connector = TCPConnector(limit=0, force_close=not pooled)
-        session = ClientSession(connector=connector, cookie_jar=DummyCookieJar(), read_bufsize=_BUFFER)
-        self._sessions[pooled] = session
-        return session
+    async def _tunnel(self, connection: Connection, route: Route, proxy: URL) -> None:
+        target = f"{route.url.host_subcomponent}:{route.url.port}"
+        head = f"CONNECT {target} HTTP/1.1\r\n".encode() + _lines({"host": target} | _credentials(proxy))
+        try:
+            trust, name = await self._trusted(), _server_name(route.url)
+            await connection.open_tunnel(head + b"\r\n", route.connect_timeout, trust, name)
+        except BaseException:
+            connection.drop()
+            raise
+
+    async def _trusted(self) -> ssl.SSLContext:
+        """Reading the certificates takes a while, and many gateways never need them."""
+        loop = asyncio.get_running_loop()
+        self._trust = self._trust or loop.run_in_executor(None, ssl.create_default_context)
+        return await asyncio.shield(self._trust)
 
 
-async def _slices(body: bytes) -> AsyncIterator[memoryview]:
-    """So that a huge body is neither copied again nor written in one go."""
-    for start in range(0, len(body), _SLICE):
-        yield memoryview(body)[start : start + _SLICE]
+def _was_stale(response: Response) -> bool:
+    """A backend may close an idle connection just as we take it."""
+    failure = response.failure
+    return failure is not None and failure.passing and not (response.status or response.unread)
+
+
+def _proxy(url: URL) -> URL | None:
+    try:
+        proxy = URL(proxy_for(url.scheme, url.authority) or "")
+        if not proxy or (proxy.scheme in ("http", "https") and proxy.host):
+            return proxy or None
+    except ValueError:  # Its text may quote a password.
+        pass
+    raise SettingError(f"is behind {url.scheme.upper()}_PROXY, which should be an http:// or https:// URL")
+
+
+def _credentials(proxy: URL) -> dict[str, str]:
+    if proxy.user is None:
+        return {}
+    pair = f"{proxy.user}:{proxy.password or ''}".encode()
+    return {"proxy-authorization": f"Basic {b64encode(pair).decode()}"}
+
+
+def _server_name(url: URL) -> str:
+    return (url.raw_host or "").rstrip(".")
+
+
+def _lines(headers: Mapping[str, str]) -> bytes:
+    lines = ""
+    for name, value in headers.items():
+        if _CONTROL.search(value):
+            raise ValueError(f"the header {name} holds a control character")
+        lines += f"{name}: {value}\r\n"
+    return lines.encode()

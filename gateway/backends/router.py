@@ -4,11 +4,11 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from gateway.backends.attempt import Attempt, Events
+from gateway.backends.attempt import Attempt
 from gateway.backends.connections import Connections
 from gateway.backends.deployment import Deployment, Model
 from gateway.backends.failure import BAD_CALL, Failure
@@ -61,22 +61,23 @@ class Router:
             counted = await deployment.backend.count_tokens(deployment.fit(request), trace)
         return counted or estimate_input(request)
 
-    async def stream(self, request: RoundRequest, record: RoundRecord) -> Events:
-        async def begin(attempt: Attempt) -> tuple[Deployment, Delta | Reply, Events]:
-            events = attempt.stream(request)
-            return attempt.deployment, await anext(events), events
-
-        # Once the first event is out, the client has seen a part of this answer, and no other can follow.
-        deployment, first, events = await self._first_answer(record, begin)
-        record.first_chunk = time.time()
+    async def stream(self, request: RoundRequest, record: RoundRecord) -> AsyncGenerator[Delta | Reply, None]:
+        stream = await self._first_answer(record, lambda attempt: attempt.begin_stream(request))
+        record.first_chunk, last = time.time(), stream.first
         try:
-            yield first
-            async for event in events:
-                yield event
-        except Failure as failure:
-            raise _take_note(deployment, failure) from None
+            if isinstance(last, Delta):
+                yield last
+                async for delta in stream.rest:
+                    yield delta
+                last = stream.finish()
+        except BaseException as error:
+            stream.give_up()  # Leaving just before the end must not be a way around a token limit.
+            if isinstance(error, Failure):
+                raise _take_note(stream.deployment, error) from None
+            raise
         finally:
-            await events.aclose()
+            await stream.rest.aclose()
+        yield last
 
     async def _first_answer(self, record: RoundRecord, run: Callable[[Attempt], Awaitable[T]]) -> T:
         if self._pricing and not self._pricing.done():

@@ -17,8 +17,8 @@ from tests.support.wire import HELLO
 class Rounds:
     """Asks a router for rounds of its model "assistant", and keeps the last one's record."""
 
-    def __init__(self, router):
-        self.router = router
+    def __init__(self, router, connections):
+        self.router, self.connections = router, connections
 
     def begin(self, stream, messages=HELLO, **fields):
         trace, user = Trace("a" * 32, "b" * 16), User("ada", ("customer",))
@@ -46,7 +46,7 @@ async def route():
         auth = {"keys": [{"user": "ada", "roles": ["customer"], "key": "k" * 32}]}
         router = Router(Settings(auth=auth, models={"assistant": assistant, **others}), connections)
         await router.prepare()
-        return Rounds(router)
+        return Rounds(router, connections)
 
     yield make
     await connections.close()

@@ -16,6 +16,8 @@ from gateway.backends.objects import without
 from gateway.core.chat import Message, Native, RoundRequest
 from gateway.core.json import JsonObject, as_text
 
+BETAS = "anthropic-beta"
+
 _CLAUDES_FIELDS = ("cache_control", "context_management", "output_config", "thinking", "top_k")
 """Those of a Messages request that Claude takes wherever it is served."""
 _NOT_NATIVE = STEERING | UNSEEN | {"mcp_servers", "stream", "tool_choice", "tools", *_CLAUDES_FIELDS}
@@ -33,8 +35,8 @@ class Fitted(Struct, frozen=True):
         """The configured headers, whose names are in lower case, with what this request adds."""
         if not self.betas:
             return configured
-        betas = [*filter(None, configured.get("anthropic-beta", "").split(",")), *self.betas]
-        return configured | {"anthropic-beta": ",".join(dict.fromkeys(map(str.strip, betas)))}
+        betas = [*filter(None, configured.get(BETAS, "").split(",")), *self.betas]
+        return configured | {BETAS: ",".join(dict.fromkeys(map(str.strip, betas)))}
 
 
 def fit(request: RoundRequest, rules: Rules, model: str) -> Fitted:

@@ -1,55 +1,13 @@
 """Tools behind HTTPS, and behind a proxy."""
 
-import asyncio
-import ssl
-import subprocess
-from contextlib import asynccontextmanager, suppress
-
 import pytest
 
 from gateway.core.errors import ServiceFailed, SettingError
 from gateway.testing import serve
-from tests.support.programs import require
+from tests.support.relay import relay, tunnel
 from tests.support.services import Echo
 from tests.support.toolbox import run, started
 from tests.support.wiki import over_http, wiki
-
-
-@pytest.fixture
-def tls(tmp_path, monkeypatch):
-    """A server's context, whose certificate is trusted through the environment."""
-    key, public = tmp_path / "key.pem", tmp_path / "public.pem"
-    make = "req -x509 -newkey rsa:2048 -nodes -subj /CN=shop -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([require("openssl"), *make.split(), "-keyout", key, "-out", public], check=True)
-    monkeypatch.setenv("SSL_CERT_FILE", str(public))
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(public, key)
-    return context
-
-
-@asynccontextmanager
-async def relay(to, tls=None, greet=None):
-    """Yields an address of its own, whose connections it passes on to the port of `to`."""
-    tasks = []
-
-    async def pump(reader, writer):
-        with suppress(OSError):
-            while data := await reader.read(65536):
-                writer.write(data)
-        writer.transport.abort()
-
-    async def pass_on(reader, writer):
-        if greet:
-            await greet(reader, writer)
-        from_service, to_service = await asyncio.open_connection("127.0.0.1", int(to.rpartition(":")[2]))
-        await asyncio.gather(pump(reader, to_service), pump(from_service, writer))
-
-    def accept(*streams):
-        tasks.append(asyncio.create_task(pass_on(*streams)))
-
-    async with await asyncio.start_server(accept, "127.0.0.1", 0, ssl=tls) as server:
-        yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-    await asyncio.gather(*tasks)
 
 
 @pytest.fixture
@@ -61,14 +19,6 @@ async def secure(tls):
 
 def writing_to(address):
     return started(stock={"http": {"write": {"method": "POST", "url": f"https://{address}/orders"}}})
-
-
-def tunnel(status, asked):
-    async def greet(reader, writer):
-        asked.append((await reader.readuntil(b"\r\n\r\n")).decode().split()[:2])
-        writer.write(f"HTTP/1.1 {status} -\r\ncontent-length: 0\r\n\r\n".encode())
-
-    return greet
 
 
 async def test_a_service_with_a_trusted_certificate_is_called(secure):
