@@ -8,10 +8,10 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.calls.call import APPROVAL_ID, Approval, CallResult, RoundCall, State, StoredAnswer
+from gateway.calls.approval import APPROVAL_ID, Approval, StoredAnswer
 from gateway.calls.executor import Executor
 from gateway.calls.question import describe
-from gateway.calls.round import Round
+from gateway.calls.round import CallResult, Round, RoundCall, State
 from gateway.calls.round_store import RoundStore, StoredRound
 from gateway.core.decision import Ask, Facts, ToolFacts, Via
 from gateway.core.errors import BadRequest, NotFound

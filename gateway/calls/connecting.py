@@ -5,17 +5,19 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gateway.calls.call import Approval, CallResult, RoundCall, new_approval_id
+from gateway.calls.approval import Approval, new_approval_id
 from gateway.calls.history import typed_in
-from gateway.calls.round import Round
-from gateway.calls.round_store import StoredRound
+from gateway.calls.round import CallRefused, CallResult, Round, RoundCall
+from gateway.calls.round_store import RoundStore, StoredRound
 from gateway.core.decision import Ask
 from gateway.core.errors import ServiceFailed, StoreUnavailable
+from gateway.core.records import Outcome
 from gateway.core.units import MINUTE
+from gateway.core.user import User
 from gateway.runtime.context import RequestContext
 from gateway.tools.per_user import Connector
 
-PATIENCE = 15 * MINUTE
+_TIME_TO_CONNECT = 15 * MINUTE
 
 
 class NotConnected(Exception):
@@ -26,7 +28,36 @@ class NotConnected(Exception):
         self.connector = connector
 
 
-async def hold_until_connected(
+async def check_connection(context: RequestContext, user: User, source: str, connector: Connector) -> None:
+    try:
+        if not await connector.is_connected(user.id, context.own_token):
+            raise NotConnected(source, connector)
+    except ServiceFailed as error:
+        raise CallRefused.because(Outcome.SKIPPED, f"not run, because {error}.") from None
+
+
+async def wait_for_connection(
+    context: RequestContext,
+    stored: StoredRound,
+    call: RoundCall,
+    missing: NotConnected,
+    words: str,
+    rounds: RoundStore,
+) -> None:
+    """Hold the call. `words` are the user's own, which will be gone by the time that it meets the policy."""
+    if stored.round.lookup_for:  # The call that it is for waits in its place.
+        message = "not run, because the user has not connected their account."
+        await stored.refuse(call, CallRefused.because(Outcome.SKIPPED, message))
+        raise missing
+    try:
+        await rounds.check_may_wait(stored.round, call, call.decision, context.settings.limits)
+    except CallRefused as refusal:
+        await stored.refuse(call, refusal)
+    else:
+        await _hold(context, stored, call, missing, words, rounds.store.now())
+
+
+async def _hold(
     context: RequestContext,
     stored: StoredRound,
     call: RoundCall,
@@ -34,7 +65,6 @@ async def hold_until_connected(
     words: str,
     now: float,
 ) -> None:
-    """`words` are the user's own, which are no longer at hand when the call meets the policy."""
     summary = context.snapshot.policy.words.needs_account.format(tool=call.tool, source=missing.source)
     approval = call.approval or Approval(id=new_approval_id(), summary="", asks=(), asked_at=now)
     if not approval.asks:
@@ -42,7 +72,7 @@ async def hold_until_connected(
     ask = Ask(
         rule="",
         via=(),
-        expires=now - approval.asked_at + PATIENCE,
+        expires=now - approval.asked_at + _TIME_TO_CONNECT,
         connect=missing.source,
         link=f"{_page(context)}?id={approval.id}",
     )

@@ -12,8 +12,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from gateway.calls.call import RoundCall
-from gateway.calls.round import Past, Round
+from gateway.calls.round import Past, Round, RoundCall
 from gateway.core.decision import ConversationFacts, Decision, Facts, PastCall
 from gateway.core.errors import StoreUnavailable
 from gateway.core.json import as_text, digest

@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from gateway.calls.call import CallDecision, CallRefused, CallResult
 from gateway.calls.connecting import NotConnected
+from gateway.calls.round import CallDecision, CallRefused, CallResult
 from gateway.core.cel import ExpressionError
 from gateway.core.decision import Facts, Lookup
-from gateway.core.json import digest
+from gateway.core.json import JsonObject, digest, encode
 from gateway.core.records import Outcome
 from gateway.policy.hide import Hider
 from gateway.policy.policy import Policy
@@ -39,6 +39,11 @@ async def look_up(policy: Policy, facts: Facts, run: RunLookup) -> None:
                 raise CallRefused.because(Outcome.DENIED, text.removeprefix("Error: "), decision)
             else:
                 failed.add(lookup.key)
+
+
+def recorded_lookups(policy: Policy, facts: Facts, limit: int) -> JsonObject:
+    """Those of the results that are small enough for the ledger, without what is hidden."""
+    return {key: value for key, value in policy.without_hidden(facts).items() if len(encode(value)) <= limit}
 
 
 def _next(policy: Policy, facts: Facts, failed: set[str]) -> list[Lookup]:

@@ -1,13 +1,13 @@
-"""The question that a person reads. It comes from the policy and the real arguments, never a model."""
+"""Whether a call asks, and the question that a person reads. No model has a part in either."""
 
 import json
 import re
 
 from msgspec import Struct
 
-from gateway.calls.call import Approval, CallDecision, CallRefused, RoundCall, new_approval_id
+from gateway.calls.approval import Approval, new_approval_id
 from gateway.calls.recent import Repeat
-from gateway.calls.round import Round
+from gateway.calls.round import CallDecision, CallRefused, Round, RoundCall
 from gateway.core.decision import Ask, Decision
 from gateway.core.json import JsonObject
 from gateway.core.records import Outcome
@@ -42,7 +42,32 @@ def describe(call: RoundCall, approval: Approval) -> JsonObject:
     } | ({"connect": {"source": ask.connect, "url": ask.link}} if (ask := approval.connecting) else {})
 
 
-def new_approval(
+def needed_approval(
+    round: Round,
+    call: RoundCall,
+    verdict: Decision,
+    repeat: Repeat | None,
+    decision: CallDecision,
+    words: Words,
+    now: float,
+) -> Approval | None:
+    """The approval that a call still needs, or None if it may run. Raises `CallRefused` if it never may."""
+    if verdict.repeatable and not round.doubt:
+        repeat = None
+    if call.approval and call.approval.asks:
+        _check_approval(call.approval, verdict, repeat, decision)
+        return None
+    in_doubt = round.doubt == "writes" and not (call.read_only or call.client)
+    if not (verdict.asks or repeat or in_doubt):
+        return None
+    if round.lookup_for:
+        raise CallRefused.because(
+            Outcome.DENIED, "a lookup for this call would itself need approval.", decision
+        )
+    return _new_approval(call, verdict, repeat, in_doubt, words, now)
+
+
+def _new_approval(
     call: RoundCall, verdict: Decision, repeat: Repeat | None, in_doubt: bool, words: Words, now: float
 ) -> Approval:
     """A write that may have been made before is put to its user too, with a warning."""
@@ -65,7 +90,7 @@ def new_approval(
     )
 
 
-def check_approval(
+def _check_approval(
     approval: Approval, verdict: Decision, repeat: Repeat | None, decision: CallDecision
 ) -> None:
     """Raises `CallRefused` unless what was approved is still all that the call needs."""

@@ -12,8 +12,7 @@ from cachetools import TTLCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.calls.call import RoundCall
-from gateway.calls.round import Round
+from gateway.calls.round import Round, RoundCall
 from gateway.calls.round_store import RoundStore
 from gateway.core.decision import REPEAT_WINDOW, RecentCall
 from gateway.core.json import JsonObject, as_text, encode
@@ -86,7 +85,7 @@ class RecentCalls:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def lock(self, user: str) -> asyncio.Lock:
-        """Lines a user's decisions up in this process. The guards alone are safe; this saves them retries."""
+        """Lines a user's decisions up in this process."""
         return self._locks.setdefault(user, asyncio.Lock())
 
     async def read(self, round: Round, call: RoundCall, policy: Policy) -> Earlier:
@@ -96,29 +95,18 @@ class RecentCalls:
         key = f"write:{call.identity}{round.caller.end_user}"
         # The sequence is read first, so whatever is decided after it fails the guard.
         sequence, last = await self._store.read(user.id, [_SEQUENCE, key])
+        is_write = not (call.read_only or call.client)
         return Earlier(
             recent=await self.of(user, call.tool, policy, call.client),
             repeat=await self._repeat(last) if last and not call.client else None,
             guards=[Change(_SEQUENCE, b"", DAY, sequence.version if sequence else None)],
-            claim=[]
-            if call.read_only or call.client
-            else [Change(key, encode(_Started(round.id, call.id)), DAY)],
+            claim=[Change(key, encode(_Started(round.id, call.id)), DAY)] if is_write else [],
         )
 
     async def has_just_made(self, user: str, identity: str) -> bool:
         """Whether that write would be a repeat now."""
         [last] = await self._store.read(user, [f"write:{identity}"])
         return last is not None and await self._repeat(last) is not None
-
-    async def held(self, user: str) -> list[tuple[Round, RoundCall]]:
-        """The user's calls that wait for an answer."""
-        now = self._store.now()
-        return [
-            (stored.round, call)
-            async for stored in self._rounds.unsettled(owner=user)
-            for call, approval in stored.round.asking
-            if approval.expires_at > now
-        ]
 
     async def _repeat(self, document: Document) -> Repeat | None:
         started = msgspec.json.decode(document.value, type=_Started)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from gateway.calls.call import Approval, RoundCall, State
-from gateway.calls.round import Round
+from gateway.calls.approval import Approval
+from gateway.calls.round import Round, RoundCall, State
 from gateway.core.decision import Effect
 from gateway.core.errors import StoreUnavailable
 from gateway.core.json import as_text, encode

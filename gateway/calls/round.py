@@ -1,4 +1,4 @@
-"""The state machine of one round's calls. It is pure: each transition returns a new round.
+"""A round's calls and their state machine. It is pure: each transition returns a new round.
 
     queued ──▶ running ──▶ done
        │          ▲          ▲
@@ -10,16 +10,117 @@ A transition that does not apply returns the round itself, so a repeated one cha
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal
+from enum import StrEnum
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from gateway.calls.call import Approval, CallDecision, CallResult, RoundCall, State, Status, StoredAnswer
-from gateway.core.decision import PastCall
+from gateway.calls.approval import Approval, Status, StoredAnswer
+from gateway.core.decision import Ask, PastCall
+from gateway.core.json import JsonObject, digest
 from gateway.core.records import RAN, Outcome
 from gateway.core.trace import Trace
 from gateway.core.user import Caller
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    HELD = "held"
+    """It waits for answers, or behind a call that does."""
+    RUNNING = "running"
+    DONE = "done"
+
+
+class CallResult(Struct, frozen=True, omit_defaults=True):
+    outcome: Outcome
+    text: str = field(name="result")
+    """What the model reads."""
+    kept: str | None = None
+    """The result for the record, where masking it took more than its text."""
+    error_type: str = ""
+    images: tuple[str, ...] = ()
+    """As data URLs, for the model alone."""
+
+    @classmethod
+    def error(cls, outcome: Outcome, message: str, error_type: str = "") -> "CallResult":
+        return cls(outcome, f"Error: {message}", error_type=error_type)
+
+
+class CallDecision(Struct, frozen=True, omit_defaults=True):
+    """What a call was decided by."""
+
+    policy_version: str
+    rule: str = ""
+    lookups: JsonObject = {}
+    """Those that are small enough for the ledger, without what is hidden."""
+    watched: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    typed: dict[str, bool] = {}
+    """What rules asked of `conversation.typed`. A held call is judged again by these answers."""
+
+
+class CallRefused(Exception):
+    """Ends a call before it runs."""
+
+    def __init__(self, result: CallResult, decision: CallDecision | None) -> None:
+        self.result = result
+        self.decision = decision
+
+    @classmethod
+    def because(cls, outcome: Outcome, message: str, decision: CallDecision | None = None) -> "CallRefused":
+        return cls(CallResult.error(outcome, message), decision)
+
+
+class RoundCall(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    call_id: str
+    """The id that the model sees. Nothing is keyed on it."""
+    tool: str
+    arguments: Any
+    """The checked values; for a call that was refused at once, as much of the model's as could be read."""
+    decision: CallDecision = field(name="grounds")
+    trace: Trace
+    started: float
+    source: str = ""
+    read_only: bool = False
+    client: bool = False
+    """It is for a tool of the client's own, and a rule covers it. It takes its place in line like a write."""
+    fingerprint: str = ""
+    timeout: float = 0.0
+    """Seconds that it may run, if its tool has a time-out of its own."""
+    state: State = State.QUEUED
+    approval: Approval | None = None
+    result: CallResult | None = field(default=None, name="ending")
+    ended: float | None = None
+    twin: str = ""
+    """The same write, earlier in the round, whose result this call shares."""
+    secrets: tuple[str, ...] = ()
+    """Values in the arguments that no key marks as secret: by their type, or from earlier in the turn."""
+    generated: tuple[str, ...] = ()
+    """The arguments that a Python tool's own factory made, such as a UUID. They make no other call of it."""
+
+    @property
+    def identity(self) -> str:
+        if not self.generated:
+            return identity_of(self.tool, self.arguments)
+        return identity_of(self.tool, {k: v for k, v in self.arguments.items() if k not in self.generated})
+
+    @property
+    def open_asks(self) -> dict[int, Ask]:
+        return self.approval.open_asks if self.approval else {}
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.result:
+            return self.result.outcome
+        return Outcome.UNKNOWN if self.state is State.RUNNING else Outcome.PENDING
+
+
+def identity_of(tool: str, arguments: Any) -> str:
+    """The same for two calls that do the same."""
+    return digest([tool, _whole_numbers(arguments)])
+
 
 UNSEEN = CallResult.error(
     Outcome.UNKNOWN,
@@ -90,7 +191,10 @@ class Round(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """None if the policy did not follow conversations."""
 
     def __getitem__(self, call_id: str) -> RoundCall:
-        return next(call for call in self.calls if call.id == call_id)
+        for call in self.calls:
+            if call.id == call_id:
+                return call
+        raise KeyError(call_id)
 
     @property
     def turn_id(self) -> str:
@@ -132,12 +236,15 @@ class Round(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def ready(self) -> list[RoundCall]:
         """The calls that can be decided now: one write, or reads that may overlap."""
-        if any(call.state is State.RUNNING and not call.read_only for call in self.calls):
-            return []
+        for call in self.calls:
+            if call.state is State.RUNNING and not call.read_only:
+                return []
         reads: list[RoundCall] = []
         reading = False
         for call in self.calls:
-            if call.state is State.DONE or call.open_asks or (call.state is State.HELD and self.blocks(call)):
+            if call.state is State.DONE or (
+                call.state is State.HELD and (call.open_asks or self.blocks(call))
+            ):
                 continue
             if not call.read_only:
                 return reads if reading else [call]
@@ -148,7 +255,10 @@ class Round(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def blocks(self, call: RoundCall) -> bool:
         """Whether `call` is a write that must wait behind a held call."""
-        return not call.read_only and next((c.id for c in self.calls if _in_line(c, call)), None) != call.id
+        if call.read_only:
+            return False
+        first_in_line = next((c.id for c in self.calls if c.state is State.HELD or c.id == call.id), None)
+        return first_in_line != call.id
 
     def awaits(self, call: RoundCall) -> bool:
         """Whether `call` is ready, and still as its decider last saw it."""
@@ -163,7 +273,7 @@ class Round(Struct, frozen=True, kw_only=True, omit_defaults=True):
             if queued_write and (first := writes.setdefault(call.identity, call.id)) != call.id:
                 call = _ended(replace(call, twin=first), _TWICE, self.at)
             filled.append(call)
-        return replace(self, calls=tuple(filled)).in_order(self.at)
+        return self._in_order(filled, self.at)
 
     def hold(self, call: RoundCall, decision: CallDecision, approval: Approval | None, now: float) -> "Round":
         if not self.awaits(call):
@@ -269,21 +379,6 @@ class Round(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Without what tools returned. How each call ended stays."""
         return replace(self, calls=tuple(map(_without_result, self.calls)))
 
-    def in_order(self, now: float) -> "Round":
-        """Skip the writes that follow a refused approval or an unknown outcome."""
-        reason = _AFTER_UNKNOWN if self.halted else None
-        calls = []
-        for call in self.calls:
-            if reason and not call.read_only and _unstarted(call):
-                calls.append(_ended(call, reason, now))
-                continue
-            if (
-                call.approval and call.result and call.outcome not in _WENT_AHEAD
-            ) or call.result == ALREADY_HELD:
-                reason = reason or _AFTER_REFUSAL
-            calls.append(call)
-        return replace(self, calls=tuple(calls)) if reason else self
-
     def _refused(self, no: StoredAnswer) -> CallResult:
         who = "the user" if no.by.user.id == self.caller.user.id else "the approver"
         reason = f" Reason: {no.reason}" if no.reason else ""
@@ -294,7 +389,21 @@ class Round(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if not changed:
             return self
         by_id = {call.id: call for call in changed}
-        return replace(self, calls=tuple(by_id.get(call.id, call) for call in self.calls)).in_order(now)
+        return self._in_order([by_id.get(call.id, call) for call in self.calls], now)
+
+    def _in_order(self, calls: list[RoundCall], now: float) -> "Round":
+        """The round with these calls. Writes that follow a refusal or an unknown outcome are skipped."""
+        round = replace(self, calls=tuple(calls))
+        waiting = {call.id for call in calls if not call.read_only and _unstarted(call)}
+        if not waiting:
+            return round
+        reason = _AFTER_UNKNOWN if round.halted else None
+        for position, call in enumerate(round.calls):
+            if reason and call.id in waiting:
+                calls[position] = _ended(call, reason, now)
+            elif call.result and _was_refused(call):
+                reason = reason or _AFTER_REFUSAL
+        return replace(round, calls=tuple(calls))
 
 
 def _applies(answer: StoredAnswer, approval: Approval) -> bool:
@@ -307,8 +416,8 @@ def _unstarted(call: RoundCall) -> bool:
     return call.state is State.QUEUED or call.state is State.HELD
 
 
-def _in_line(call: RoundCall, write: RoundCall) -> bool:
-    return call.state is State.HELD or call.id == write.id
+def _was_refused(ended: RoundCall) -> bool:
+    return ended.result == ALREADY_HELD or (ended.approval is not None and ended.outcome not in _WENT_AHEAD)
 
 
 def _moved(call: RoundCall, state: State, now: float, **changes: object) -> RoundCall:
@@ -330,3 +439,11 @@ def _without_result(call: RoundCall) -> RoundCall:
     if call.outcome not in (Outcome.OK, Outcome.TOOL_ERROR):
         return call
     return replace(call, result=CallResult(call.outcome, ERASED), decision=replace(call.decision, lookups={}))
+
+
+def _whole_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -11,10 +11,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.calls.call import Approval, RoundCall, State
+from gateway.calls.approval import Approval
 from gateway.calls.record import Recorder
-from gateway.calls.round import Round
+from gateway.calls.round import ALREADY_HELD, CallDecision, CallRefused, Round, RoundCall, State
 from gateway.calls.webhook import Webhook
+from gateway.config.settings import LimitSettings
 from gateway.core.errors import Unavailable
 from gateway.core.json import encode
 from gateway.core.records import CallRecord, Outcome
@@ -29,10 +30,10 @@ LEASE_MARGIN = 5.0
 
 _MOST_LISTED = 10_000
 _AT_A_TIME = 50
-_GLANCE = 0.25
-"""How often one who waits looks at the clock and at their own condition. The store is not asked."""
+_CHECK_EVERY = 0.25
+"""How often a waiting request looks at the clock and at its own condition. The store is not asked."""
 _LONGEST_WAIT = 15.0
-"""A connection can die in silence, and the news of a change with it."""
+"""After this long a waiting request reads the round again, in case a notification was lost."""
 
 ASKED = "asked"
 """The queue of all open approvals, oldest first. Each role has another, by when they expire."""
@@ -60,12 +61,15 @@ class Attachments(Struct, frozen=True, kw_only=True):
     """Documents that are needed only while a call of the round waits for an answer."""
 
 
+NO_ATTACHMENTS = Attachments()
+
+
 class StoredRound:
     """One holder's view of a round."""
 
     def __init__(self, rounds: "RoundStore", round: Round, version: str | None = None) -> None:
         self.round = round
-        self.attachments = Attachments()
+        self.attachments = NO_ATTACHMENTS
         self._rounds = rounds
         self._store = rounds.store
         self._version = version
@@ -93,11 +97,17 @@ class StoredRound:
             changed = [
                 (was, now) for was, now in zip(before.calls, after.calls, strict=True) if was is not now
             ]
-            if self.in_store or guards or any(_must_last(call) for _, call in changed):
+            calls = [call for _, call in changed]
+            if self.in_store or guards or any(map(_needs_store, calls)):
                 return await self._commit(after, changed, guards)
             self.round = after
-            self._rounds.recorder.publish(after, (call for _, call in changed))
+            self._rounds.recorder.publish(after, calls)
             return True
+
+    async def refuse(self, call: RoundCall, refusal: CallRefused) -> None:
+        await self.update(
+            lambda round: round.stop([call.id], refusal.result, self._store.now(), refusal.decision)
+        )
 
     async def refresh(self) -> None:
         """See what others have done, and what time has."""
@@ -112,9 +122,9 @@ class StoredRound:
             until = min(self.round.due or math.inf, self._store.now() + _LONGEST_WAIT)
             changed = asyncio.create_task(self._store.wait(owner, key, self._version))
             try:
-                await asyncio.wait([changed], timeout=_GLANCE)
+                await asyncio.wait([changed], timeout=_CHECK_EVERY)
                 while not changed.done() and self._store.now() < until and condition(self.round):
-                    await asyncio.wait([changed], timeout=_GLANCE)
+                    await asyncio.wait([changed], timeout=_CHECK_EVERY)
                 if changed.done():
                     changed.result()
             finally:
@@ -171,7 +181,7 @@ class StoredRound:
             if call.state is not State.RUNNING and (call.state is not was.state or call.trace != was.trace)
         ]
         changes += self._rounds.webhook.outgoing(
-            record for call, record in self._unannounced if _is_news(call)
+            record for call, record in self._unannounced if _is_for_webhook(call)
         )
         if not self.in_store:  # Their later records will have only what is new.
             reading = (c for was, c in zip(self.round.calls, after.calls, strict=True) if was is c)
@@ -242,6 +252,23 @@ class RoundStore:
             if count % _AT_A_TIME == 0:
                 await asyncio.sleep(0)
 
+    async def check_may_wait(
+        self, round: Round, call: RoundCall, decision: CallDecision, limits: LimitSettings
+    ) -> None:
+        """Raises `CallRefused` if the same call waits in the conversation, or too many of the user's do."""
+        now = self.store.now()
+        held = [
+            (stored.round, other)
+            async for stored in self.unsettled(owner=round.caller.user.id)
+            for other, approval in stored.round.asking
+            if approval.expires_at > now
+        ]
+        if any(round.shares_conversation(its) and other.identity == call.identity for its, other in held):
+            raise CallRefused(ALREADY_HELD, decision)
+        if len(held) >= (limit := limits.pending_approvals):
+            message = f"not run, because {limit} calls already wait for approval (limits.pending_approvals)."
+            raise CallRefused.because(Outcome.DENIED, message, decision)
+
     async def waiting(
         self, user: str, roles: Collection[str], after: tuple[float, str] | None = None
     ) -> AsyncGenerator[tuple[Round, str], None]:
@@ -306,11 +333,11 @@ def _pointer(round: Round, approval: Approval, keep: float, *, new: bool) -> Cha
     return Change(key, round.id.encode(), keep, expect, public=True, queues=queues)
 
 
-def _must_last(call: RoundCall) -> bool:
+def _needs_store(call: RoundCall) -> bool:
     return call.state is State.HELD or (call.state is State.RUNNING and not call.read_only)
 
 
-def _is_news(call: RoundCall) -> bool:
+def _is_for_webhook(call: RoundCall) -> bool:
     """The webhook tells of approvals, and a wait for a connection is none."""
     return call.approval is not None and call.approval.asks_people and not call.approval.connecting
 

@@ -12,9 +12,8 @@ from msgspec.structs import replace
 from pydantic_core import to_jsonable_python
 
 from gateway.calls import middleware as public
-from gateway.calls.call import CallResult, RoundCall
 from gateway.calls.record import kept, secrets_of
-from gateway.calls.round import INTERRUPTED, TOO_SLOW, UNSEEN
+from gateway.calls.round import INTERRUPTED, TOO_SLOW, UNSEEN, CallResult, RoundCall
 from gateway.core.errors import NoAnswer, ToolError
 from gateway.core.json import as_text
 from gateway.core.records import Outcome

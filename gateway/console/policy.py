@@ -8,8 +8,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from gateway.calls.call import identity_of
 from gateway.calls.dry_run import DryRun, Mistake, check_roles, read_json
+from gateway.calls.round import identity_of
 from gateway.console.page import Page
 from gateway.core.decision import PastCall
 from gateway.core.errors import Forbidden

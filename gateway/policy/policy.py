@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 DENIED = "The policy does not allow this call."
 UNDECIDED = "The policy could not be applied to this call, so it is not allowed."
 _STRICTEST_FIRST: tuple[Effect, ...] = ("deny", "ask", "allow")
-_REMEMBERED = 4096
+_ALLOWED = Decision("allow")
+_CACHED = 4096
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -64,11 +65,11 @@ class Policy:
         """The arguments of `conversation.calls` that any expression reads; None if that can be any."""
         self.claims = fields_read(references, ("user", "claims"))
         """The top-level claims of a user that any expression reads; None if that can be any."""
-        self.grant = lru_cache(_REMEMBERED)(lambda roles: Grant(roles, file.roles))
-        self.rules_for = lru_cache(_REMEMBERED)(self._rules_for)
-        self.hider = lru_cache(_REMEMBERED)(self._hider)
-        self.bound_by = lru_cache(_REMEMBERED)(self._bound_by)
-        self._approver_when = lru_cache(_REMEMBERED)(
+        self.grant = lru_cache(_CACHED)(lambda roles: Grant(roles, file.roles))
+        self.rules_for = lru_cache(_CACHED)(self._rules_for)
+        self.hider = lru_cache(_CACHED)(self._hider)
+        self.bound_by = lru_cache(_CACHED)(self._bound_by)
+        self._approver_when = lru_cache(_CACHED)(
             lambda source, let: Expression(source, (*WITH_APPROVER, *let), tool_names)
         )
 
@@ -79,6 +80,14 @@ class Policy:
 
     def covering(self, facts: Facts) -> tuple[Rule, ...]:
         return self.rules_for(facts.user.roles, facts.tool.name, facts.tool.client)
+
+    def looks_up(self, facts: Facts) -> bool:
+        """Whether a rule for this call has a lookup."""
+        return any(rule.lookups for rule in self.covering(facts))
+
+    def counts(self, facts: Facts) -> bool:
+        """Whether a rule for this call reads earlier calls."""
+        return any(rule.counts for rule in self.covering(facts))
 
     def lookups(self, facts: Facts, failed: Container[str] = ()) -> list[Lookup]:
         """The reads that must run next, one for each rule. Once there is none, the call can be decided.
@@ -102,6 +111,8 @@ class Policy:
 
     def decide(self, facts: Facts) -> Decision:
         """For a tool that the user's roles have, or one of their client's."""
+        if facts.tool.read_only and not self.covering(facts):
+            return _ALLOWED
         verdicts = self.judge(facts)
         for verdict in verdicts:
             if verdict.error:

@@ -6,8 +6,8 @@ from itertools import takewhile
 
 from msgspec import Struct
 
+from gateway.calls.approval import APPROVAL_ID
 from gateway.calls.approvals import Answer, Approvals, Held, held_in
-from gateway.calls.call import APPROVAL_ID
 from gateway.calls.question import inert
 from gateway.calls.round import Round
 from gateway.calls.round_store import RoundStore, StoredRound

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from gateway.backends.objects import objects_in, without
-from gateway.calls.call import RoundCall
 from gateway.calls.question import Question
+from gateway.calls.round import RoundCall
 from gateway.core.chat import CallPiece, Choice, Delta, Reply, ToolCall, text_of
 from gateway.core.json import JsonObject
 

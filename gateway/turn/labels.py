@@ -13,7 +13,8 @@ from itertools import chain
 from msgspec.structs import replace
 
 from gateway.backends.objects import objects_in
-from gateway.calls.executor import Origin, read_client_arguments
+from gateway.calls.admit import read_client_arguments
+from gateway.calls.executor import Origin
 from gateway.calls.history import History, Reading, Texts
 from gateway.calls.round import Past
 from gateway.core.chat import ToolCall, text_of

@@ -8,9 +8,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from gateway.calls.call import APPROVAL_ID, CallResult
-from gateway.calls.executor import no_such_tool
-from gateway.calls.round import PENDING, Round
+from gateway.calls.admit import no_such_tool
+from gateway.calls.approval import APPROVAL_ID
+from gateway.calls.round import PENDING, CallResult, Round
 from gateway.core.chat import AssistantMessage, Message, ToolCall, text_of
 from gateway.core.json import JsonObject, encode
 from gateway.core.records import Outcome

@@ -11,9 +11,8 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from gateway.calls.call import CallResult
 from gateway.calls.question import Question, show, write_question
-from gateway.calls.round import HANDED_OVER, INTERRUPTED, Round
+from gateway.calls.round import HANDED_OVER, INTERRUPTED, CallResult, Round
 from gateway.calls.round_store import Overtaken, StoredRound
 from gateway.calls.waiting import patience, wait
 from gateway.core.chat import AssistantMessage, Choice, Delta, Message, Reply, RoundRequest, ToolCall

@@ -7,8 +7,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from gateway.calls.call import Approval, CallDecision, CallResult, RoundCall, State, StoredAnswer
-from gateway.calls.round import UNSEEN, Round
+from gateway.calls.approval import Approval, StoredAnswer
+from gateway.calls.round import UNSEEN, CallDecision, CallResult, Round, RoundCall, State
 from gateway.core.decision import Ask
 from gateway.core.records import Outcome
 from gateway.core.trace import Trace

@@ -10,7 +10,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types import ElicitResult
 
-from gateway.calls.call import identity_of
+from gateway.calls.round import identity_of
 from tests.support.running import key
 
 CURRENT, PREVIOUS = "2026-07-28", "2025-11-25"

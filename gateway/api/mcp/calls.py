@@ -8,9 +8,8 @@ from contextlib import suppress
 from functools import cached_property
 
 from gateway.calls.approvals import Answer, Held, held_in
-from gateway.calls.call import identity_of
 from gateway.calls.executor import Origin
-from gateway.calls.round import ALREADY_HELD, Round
+from gateway.calls.round import ALREADY_HELD, Round, identity_of
 from gateway.calls.round_store import Attachments, StoredRound
 from gateway.calls.waiting import patience, wait
 from gateway.core.chat import ToolCall

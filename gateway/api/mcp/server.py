@@ -33,11 +33,11 @@ from starlette.datastructures import Headers
 from gateway.api.http import Http
 from gateway.api.mcp.calls import McpCalls
 from gateway.api.mcp.routes import base_url
+from gateway.calls.admit import no_such_tool
+from gateway.calls.approval import Approval
 from gateway.calls.approvals import Held
-from gateway.calls.call import Approval, CallResult
-from gateway.calls.executor import no_such_tool
 from gateway.calls.question import awaited, describe, show
-from gateway.calls.round import PENDING, Round
+from gateway.calls.round import PENDING, CallResult, Round
 from gateway.calls.round_store import StoredRound
 from gateway.core.ids import random_hex
 from gateway.core.json import JsonObject

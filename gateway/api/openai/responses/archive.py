@@ -14,7 +14,7 @@ from xxhash import xxh3_128_hexdigest
 
 from gateway.api.http import check_amount, check_length
 from gateway.api.openai.responses import items
-from gateway.calls.call import APPROVAL_ID
+from gateway.calls.approval import APPROVAL_ID
 from gateway.core.errors import BadRequest, NotFound, StoreUnavailable
 from gateway.core.json import JsonObject, encode
 from gateway.core.units import KIB

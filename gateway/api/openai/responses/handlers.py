@@ -15,7 +15,7 @@ from gateway.api.openai.responses.output import Builder, usage_of
 from gateway.api.openai.responses.tools import Tools
 from gateway.api.openai.responses.transcript import Transcript
 from gateway.api.side_tasks import CODEXS_HEADER, mark_side_task
-from gateway.calls.call import APPROVAL_ID
+from gateway.calls.approval import APPROVAL_ID
 from gateway.core.chat import text_of
 from gateway.core.errors import BackendError, BadRequest, GatewayError, StoreUnavailable
 from gateway.core.json import JsonObject

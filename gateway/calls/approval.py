@@ -1,17 +1,13 @@
-"""One call and its approval, as immutable data."""
+"""The approval that a held call waits for, with its answers, as immutable data."""
 
 import re
 import secrets
-from enum import StrEnum
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
 from gateway.core.decision import Ask, Via
-from gateway.core.json import JsonObject, digest
-from gateway.core.records import Outcome
-from gateway.core.trace import Trace
 from gateway.core.user import Caller, User
 
 Status = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
@@ -23,14 +19,6 @@ APPROVAL_ID = re.compile(f"[{_LETTERS}][{_DIGITS}][{_LETTERS}{_DIGITS}]{{6}}")
 
 def new_approval_id() -> str:
     return "".join(map(secrets.choice, [_LETTERS, _DIGITS, *[_LETTERS + _DIGITS] * 6]))
-
-
-class State(StrEnum):
-    QUEUED = "queued"
-    HELD = "held"
-    """It waits for answers, or behind a call that does."""
-    RUNNING = "running"
-    DONE = "done"
 
 
 class StoredAnswer(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -135,96 +123,6 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return tuple(dict.fromkeys(role for ask in self.asks for role in ask.approvers))
 
 
-class CallResult(Struct, frozen=True, omit_defaults=True):
-    outcome: Outcome
-    text: str = field(name="result")
-    """What the model reads."""
-    kept: str | None = None
-    """The result for the record, where masking it took more than its text."""
-    error_type: str = ""
-    images: tuple[str, ...] = ()
-    """As data URLs, for the model alone."""
-
-    @classmethod
-    def error(cls, outcome: Outcome, message: str, error_type: str = "") -> "CallResult":
-        return cls(outcome, f"Error: {message}", error_type=error_type)
-
-
-class CallDecision(Struct, frozen=True, omit_defaults=True):
-    """What a call was decided by."""
-
-    policy_version: str
-    rule: str = ""
-    lookups: JsonObject = {}
-    """Those that are small enough for the ledger, without what is hidden."""
-    watched: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()
-    typed: dict[str, bool] = {}
-    """What rules asked of `conversation.typed`. A held call is judged again by these answers."""
-
-
-class CallRefused(Exception):
-    """Ends a call before it runs."""
-
-    def __init__(self, result: CallResult, decision: CallDecision | None) -> None:
-        self.result = result
-        self.decision = decision
-
-    @classmethod
-    def because(cls, outcome: Outcome, message: str, decision: CallDecision | None = None) -> "CallRefused":
-        return cls(CallResult.error(outcome, message), decision)
-
-
-class RoundCall(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    id: str
-    call_id: str
-    """The id that the model sees. Nothing is keyed on it."""
-    tool: str
-    arguments: Any
-    """The checked values; for a call that was refused at once, as much of the model's as could be read."""
-    decision: CallDecision = field(name="grounds")
-    trace: Trace
-    started: float
-    source: str = ""
-    read_only: bool = False
-    client: bool = False
-    """It is for a tool of the client's own, and a rule covers it. It takes its place in line like a write."""
-    fingerprint: str = ""
-    timeout: float = 0.0
-    """Seconds that it may run, if its tool has a time-out of its own."""
-    state: State = State.QUEUED
-    approval: Approval | None = None
-    result: CallResult | None = field(default=None, name="ending")
-    ended: float | None = None
-    twin: str = ""
-    """The same write, earlier in the round, whose result this call shares."""
-    secrets: tuple[str, ...] = ()
-    """Values in the arguments that no key marks as secret: by their type, or from earlier in the turn."""
-    generated: tuple[str, ...] = ()
-    """The arguments that a Python tool's own factory made, such as a UUID. They make no other call of it."""
-
-    @property
-    def identity(self) -> str:
-        if not self.generated:
-            return identity_of(self.tool, self.arguments)
-        return identity_of(self.tool, {k: v for k, v in self.arguments.items() if k not in self.generated})
-
-    @property
-    def open_asks(self) -> dict[int, Ask]:
-        return self.approval.open_asks if self.approval else {}
-
-    @property
-    def outcome(self) -> Outcome:
-        if self.result:
-            return self.result.outcome
-        return Outcome.UNKNOWN if self.state is State.RUNNING else Outcome.PENDING
-
-
-def identity_of(tool: str, arguments: Any) -> str:
-    """The same for two calls that do the same."""
-    return digest([tool, _whole_numbers(arguments)])
-
-
 def _from_format1(approval: Approval, people: dict[int, str]) -> tuple[StoredAnswer, ...]:
     """A no ends the call, so only the last person can have given one."""
     refuser = list(people.values())[-1] if approval.status == "rejected" else None
@@ -239,11 +137,3 @@ def _from_format1(approval: Approval, people: dict[int, str]) -> tuple[StoredAns
         )
         for position, person in people.items()
     )
-
-
-def _whole_numbers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _whole_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_whole_numbers, value))
-    return int(value) if isinstance(value, float) and value.is_integer() else value
