@@ -72,7 +72,8 @@ class Attempt:
                 partial(self._estimate, request, assembler),
             )
             try:
-                return Stream(self.deployment, await anext(rest, None) or finish(), rest, finish, give_up)
+                first = await anext(rest, None)
+                return Stream(self.deployment, first or finish(), rest, finish, give_up)
             except BaseException as error:
                 if not isinstance(error, Failure) or assembler.choices():
                     give_up()

@@ -1,14 +1,11 @@
 """Reads the errors that providers send, in all their shapes."""
 
-import math
 import re
-import time
 from collections.abc import Mapping
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 
 from gateway.backends.failure import BAD_CALL, Failure
 from gateway.core.json import as_text, parse_json
+from gateway.core.retry_after import retry_after
 
 _CODE = re.compile(r"[A-Za-z][\w.-]{0,63}", re.ASCII)
 _TOO_LONG = re.compile(
@@ -36,12 +33,12 @@ _STATUS_OF_NAME = {
 def refused(status: int, body: str, headers: Mapping[str, str]) -> Failure:
     """An HTTP error. A body that is not JSON is some proxy's page, and is left out."""
     try:
-        return reported(parse_json(body), status, _retry_after(headers))
+        return reported(parse_json(body), status, retry_after(headers))
     except ValueError:
-        return reported(None, status, _retry_after(headers))
+        return reported(None, status, retry_after(headers))
 
 
-def reported(error: object, status: int | None = None, retry_after: float | None = None) -> Failure:
+def reported(error: object, status: int | None = None, wait: float | None = None) -> Failure:
     """An error in any provider's JSON. One that came under status 200 may name a status of its own."""
     if isinstance(error, list) and error:
         error = error[0]
@@ -76,7 +73,7 @@ def reported(error: object, status: int | None = None, retry_after: float | None
         detail=detail,
         param=param if isinstance(param, str) else None,
         passing=(status in (408, 409, 429) or status >= 500) and code != "insufficient_quota",
-        retry_after=retry_after,
+        retry_after=wait,
     )
 
 
@@ -95,13 +92,3 @@ def _meaning(status: int) -> tuple[str, str, int]:
         case 301 | 302 | 303 | 307 | 308:
             return "redirects, which the gateway does not follow; check its url", "backend_error", 502
     return f"failed with status {status}", "backend_error", 502
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    seconds = math.nan
-    with suppress(ValueError, OverflowError):
-        if milliseconds := headers.get("retry-after-ms"):
-            seconds = float(milliseconds) / 1000
-        elif text := headers.get("retry-after"):
-            seconds = parsedate_to_datetime(text).timestamp() - time.time() if ":" in text else float(text)
-    return max(seconds, 0.0) if math.isfinite(seconds) else None

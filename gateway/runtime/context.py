@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from starlette.datastructures import URL
 
 from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.config.values import Globs
 from gateway.core.errors import Forbidden, NotFound
 from gateway.core.nearest import suggestion
@@ -21,6 +22,12 @@ from gateway.tools.python.scope import Scope
 T = TypeVar("T")
 
 _MOST_SECRETS = 100
+
+
+def base_url(settings: Settings, request: MutableMapping[str, Any]) -> str:
+    """Where people reach the gateway: as the config says, or else as the request of this ASGI scope did."""
+    root = request["root_path"].removesuffix("/console")
+    return settings.public_url or str(URL(scope=request).replace(path=root, query=""))
 
 
 class RequestContext:
@@ -73,11 +80,7 @@ class RequestContext:
 
     @property
     def base_url(self) -> str:
-        """Where people reach the gateway: as the config says, or else as this request did."""
-        if self.settings.public_url or self.request is None:
-            return self.settings.public_url or ""
-        root = self.request["root_path"].removesuffix("/console")
-        return str(URL(scope=self.request).replace(path=root, query=""))
+        return base_url(self.settings, self.request) if self.request else self.settings.public_url or ""
 
     @property
     def own_token(self) -> str:

@@ -5,12 +5,13 @@ import math
 import secrets
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from urllib.parse import quote
 
 from cachetools import LRUCache
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.core.errors import RateLimited, StoreUnavailable, error_type
@@ -69,11 +70,8 @@ class Quota:
         looks = [replace(_counter(user, limit), seconds=0) for limit in limits]
         return dict(zip(limits, await self._store.count(looks), strict=True)) if looks else {}
 
-    @asynccontextmanager
-    async def metered(
-        self, context: RequestContext, operation: str = "chat", model: str = ""
-    ) -> AsyncIterator[RoundRecord]:
-        """Around one request to a model, by default the chosen one. It is accounted for however it ends."""
+    def metered(self, context: RequestContext, operation: str = "chat", model: str = "") -> "Metered":
+        """Around one request to a model, by default the chosen one."""
         request = context.record
         record = RoundRecord(
             trace=request.trace.child(),
@@ -83,17 +81,19 @@ class Quota:
             started=time.time(),
             operation=operation,
         )
-        try:
-            yield record
-        except BaseException as error:
-            record.error_type = error_type(error)
-            raise
-        finally:
-            record.ended = time.time()
-            request.waited += record.ended - record.started
-            self._spend(record, context.grant.limits)
-            self._telemetry.round(record)
-        if any(limit.shared_by and limit.unit != "requests" for limit in context.grant.limits):
+        return Metered(self, context, record)
+
+    async def account(self, context: RequestContext, record: RoundRecord) -> None:
+        """For a round that has ended."""
+        record.ended, limits = time.time(), context.grant.limits
+        context.record.waited += record.ended - record.started
+        self._spend(record, limits)
+        self._telemetry.round(record)
+        if (
+            limits
+            and not record.error_type
+            and any(each.shared_by and each.unit != "requests" for each in limits)
+        ):
             with suppress(StoreUnavailable):  # Once the turn is over, no replica may take this for unspent.
                 await self.flush()
 
@@ -156,6 +156,22 @@ class Quota:
             seen = Count(0, now + counter.seconds)
         count = self._seen[counter] = Count(seen.total + amount, seen.resets)
         return count
+
+
+class Metered(Struct):
+    """Gives the record of a round, and accounts for it however it ends."""
+
+    quota: Quota
+    context: RequestContext
+    record: RoundRecord
+
+    async def __aenter__(self) -> RoundRecord:
+        return self.record
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error:
+            self.record.error_type = error_type(error)
+        await self.quota.account(self.context, self.record)
 
 
 def _counter(user: str, limit: Limit) -> Increment:

@@ -5,12 +5,10 @@ OpenTelemetry's own exporters take only the SDK's objects, and do not tell a ref
 
 import gzip
 import ssl
-import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -20,6 +18,7 @@ from opentelemetry.instrumentation.utils import suppress_instrumentation
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from gateway.core.errors import ConfigError, Fault
+from gateway.core.retry_after import retry_after
 from gateway.telemetry.environment import Endpoint
 
 _PROTOBUF = "application/x-protobuf"
@@ -95,7 +94,7 @@ class HttpClient:
             return _taken(response.content)
         problem = f"it answered {response.status_code}"
         if response.status_code in _PASSING_STATUSES:
-            return Unavailable(problem, _retry_after(response.headers.get("retry-after", "")))
+            return Unavailable(problem, retry_after(response.headers) or 0.0)
         return Refused(problem)
 
     def close(self) -> None:
@@ -108,14 +107,6 @@ def _trust(endpoint: Endpoint) -> ssl.SSLContext:
     if endpoint.client_certificate:
         trust.load_cert_chain(endpoint.client_certificate, endpoint.client_key)
     return trust
-
-
-def _retry_after(header: str) -> float:
-    with suppress(ValueError):
-        return (
-            float(header) if header.isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
-        )
-    return 0.0
 
 
 class GrpcClient:

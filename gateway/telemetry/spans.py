@@ -83,11 +83,11 @@ def tool_name(record: CallRecord) -> str:
 
 
 def request_span(record: RequestRecord) -> Span:
-    user = record.user
+    user, varies = record.user, record.path != record.route
     template = _request_template(
         record.method,
         record.route,
-        record.path[:_LONGEST_PATH],
+        "" if varies else record.path,
         record.scheme,
         record.status,
         record.model,
@@ -96,6 +96,8 @@ def request_span(record: RequestRecord) -> Span:
         user and user.roles,
     )
     own = {names.CONVERSATION: record.conversation}
+    if varies:  # With an id in it, no two requests would share a template.
+        own[names.PATH] = record.path[:_LONGEST_PATH]
     return Span(template, record.trace, record.started, record.ended, request_failed(record), own)
 
 

@@ -18,7 +18,7 @@ from gateway.store.base import MOST_MEMBERS, UPGRADED, Member
 from gateway.store.write_behind import DELAY, WriteBehind
 from gateway.turn import format1
 from gateway.turn.notes import UNKNOWN, Note, agreed, match, substance
-from gateway.turn.transcript import Exchange, Prompt, Step, Transcript, without_breaks
+from gateway.turn.transcript import Exchange, Prompt, Step, Transcript, words_in
 
 _ON_ITS_WAY = 5 * DELAY
 """Seconds after which a note that another worker made before this request is in the store."""
@@ -250,31 +250,40 @@ class Conversations:
         """Every note that could be an exchange's, by position. It reads no more than it must."""
         if not (exchanges := transcript.exchanges):
             return {}
-        fitting = await self._whole(caller, exchanges[-1:])
-        if _is_plain(fitting.get(exchanges[-1].position)):
+        *earlier, last = exchanges
+        fitting = await self._whole(caller, [last])
+        if _is_plain(fitting.get(last.position)):
             return fitting
-        fitting |= await self._whole(caller, exchanges[:-1])
-        if all(exchange.question or exchange.position in fitting for exchange in exchanges):
-            return fitting
+        if known := bool(fitting):
+            fitting |= await self._whole(caller, earlier)
+            if all(exchange.question or exchange.position in fitting for exchange in earlier):
+                return fitting
 
-        keys = [_end_key(caller, exchange) for exchange in exchanges]
-        found = await self._write_behind.recall(caller.user.id, list(set(keys)))
-        for exchange, key in zip(exchanges, keys, strict=True):
-            if key in found:
-                notes = _end_notes(exchange, found[key], transcript.before(exchange))
-                fitting.setdefault(exchange.position, []).extend(notes)
+        ends = await self._ends(caller, transcript)
+        if not known:  # Only a question and a first turn have a note by their history and none by their end.
+            possible = [each for each in earlier if each.position in ends or each.question or not each.depth]
+            fitting = await self._whole(caller, possible)
         self._has_format_1 = self._has_format_1 and await self._store.find(UPGRADED) is not None
-        if self._has_format_1:
-            for position, notes in (await format1.fitting_notes(self._store, caller, transcript)).items():
-                fitting.setdefault(position, []).extend(notes)
+        older = await format1.fitting_notes(self._store, caller, transcript) if self._has_format_1 else {}
+        for position, notes in (*ends.items(), *older.items()):
+            fitting.setdefault(position, []).extend(notes)
         return fitting
 
+    async def _ends(self, caller: Caller, transcript: Transcript) -> dict[int, list[Note]]:
+        keys = [_end_key(caller, exchange) for exchange in transcript.exchanges]
+        found = await self._write_behind.recall(caller.user.id, list(set(keys)))
+        return {
+            each.position: _end_notes(each, found[key], transcript.before(each))
+            for each, key in zip(transcript.exchanges, keys, strict=True)
+            if key in found
+        }
+
     async def _whole(self, caller: Caller, exchanges: Sequence[Exchange]) -> dict[int, list[Note]]:
-        keys = {exchange: _whole_key(caller, exchange) for exchange in exchanges}
-        found = await self._write_behind.recall(caller.user.id, list(keys.values()))
+        keys = [_whole_key(caller, exchange) for exchange in exchanges]
+        found = await self._write_behind.recall(caller.user.id, keys)
         return {
             each.position: _whole_notes(each, found[key], caller)
-            for each, key in keys.items()
+            for each, key in zip(exchanges, keys, strict=True)
             if key in found
         }
 
@@ -343,9 +352,9 @@ def _whole_notes(exchange: Exchange, values: Sequence[bytes], caller: Caller) ->
     notes = list(map(_decode_note, values))
     if not exchange.question:
         return notes
-    text = without_breaks(exchange.question)
+    text = words_in(exchange.question)
     own = (note for note in notes if note.end_user in (None, caller.end_user))
-    fitting = [note for note in own if text.endswith(without_breaks(note.question))]
+    fitting = [note for note in own if text.endswith(words_in(note.question))]
     return [note for note in fitting if note.approvals][:1] or fitting
 
 

@@ -11,6 +11,7 @@ from gateway.core.user import Caller
 from gateway.store.base import MOST_MEMBERS, Documents
 from gateway.turn.notes import UNKNOWN, Note, substance
 from gateway.turn.transcript import (
+    BLANKS,
     INSTRUCTIONS,
     Exchange,
     Step,
@@ -44,10 +45,10 @@ def _keys(transcript: Transcript, caller: Caller) -> Iterator[tuple[Exchange, st
     header, seed = xxh3_64_intdigest(caller.conversation.encode()), 0
     for position, message in enumerate(transcript.messages):
         if position in exchanges:
-            reply = encode(without_reasoning(visible_text(message))) + call_ids(message)
+            reply = encode(without_reasoning(visible_text(message)).strip(BLANKS)) + call_ids(message)
             yield exchanges[position], xxh3_64_hexdigest(reply, seed)
         elif message["role"] not in ("assistant", *INSTRUCTIONS):
-            prompt = prompt_text(message, last_line=caller.answers_on_last_line)
+            prompt = prompt_text(message, last_line=caller.answers_on_last_line).strip(BLANKS)
             seed = xxh3_64_intdigest(encode(prompt), header)
 
 

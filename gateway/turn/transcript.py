@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
@@ -16,8 +16,9 @@ from gateway.core.json import JsonObject, encode
 from gateway.core.records import Outcome
 
 INSTRUCTIONS = ("system", "developer")
+BLANKS = " \t\r\n\xa0\u3000"
 
-_BLANKS = " \t\r\n\xa0\u3000"
+_WIDE_BLANKS = tuple(blank.encode() for blank in BLANKS if not blank.isascii())
 _REASONING = (
     ("<think>", "</think>"),
     ("<thinking>", "</thinking>"),
@@ -112,7 +113,7 @@ class Transcript:
         """A digest of the last message that is no reply, worked out once however many replies follow."""
         if not self._prompt_digest:
             asked = prompt_text(self._prompt or {}, last_line=self._last_line)
-            self._prompt_digest = xxh3_64_hexdigest(without_breaks(asked))
+            self._prompt_digest = xxh3_64_hexdigest(words_in(asked))
         return self._prompt_digest
 
     @property
@@ -151,12 +152,12 @@ class Transcript:
 
     def _exchange(self, position: int, reply: JsonObject) -> Exchange:
         text, prompt = visible_text(reply), self.prompt
-        code = code_at_end(text)
-        key = code or xxh3_64_hexdigest(
-            prompt.encode() + without_breaks(without_reasoning(text)) + call_ids(reply)
-        )
+        words = words_in(without_reasoning(text))
+        question = text.strip(BLANKS) if words.endswith(b")") else ""
+        code = question and code_at_end(question)
+        key = code or xxh3_64_hexdigest(b"".join((prompt.encode(), words, call_ids(reply))))
         path = xxh3_64_hexdigest(f"{self._path}{key}".encode())
-        return Exchange(position, key, path, len(self._keys), prompt, text if code else "")
+        return Exchange(position, key, path, len(self._keys), prompt, question if code else "")
 
     def _follow(self, exchange: Exchange) -> None:
         self._keys.append(exchange.key)
@@ -329,9 +330,7 @@ def code_at_end(text: str) -> str | None:
 def visible_text(message: JsonObject) -> str:
     """A message's words, as a client shows them and sends them back."""
     text = text_of(message.get("content"))
-    if refusal := message.get("refusal"):
-        text += text_of(refusal)
-    return text.strip(_BLANKS)
+    return text + text_of(message["refusal"]) if "refusal" in message else text
 
 
 def prompt_text(message: JsonObject, *, last_line: bool) -> str:
@@ -344,9 +343,13 @@ def prompt_text(message: JsonObject, *, last_line: bool) -> str:
     )
 
 
-def without_breaks(text: str) -> bytes:
-    """Front ends add blank lines, and change line ends."""
-    return text.encode().replace(b"\n", b"").replace(b"\r", b"")
+def words_in(text: str) -> bytes:
+    """What counts of a text. Front ends trim it, add blank lines, and change line ends."""
+    # Unlike `str.encode`, `Raw` leaves the UTF-8 with the text, where the JSON encoder finds it again.
+    words = bytes(Raw(text)).strip(b" \t\r\n")
+    if words.startswith(_WIDE_BLANKS) or words.endswith(_WIDE_BLANKS):
+        words = text.strip(BLANKS).encode()
+    return words.replace(b"\n", b"").replace(b"\r", b"")
 
 
 def without_reasoning(text: str) -> str:
@@ -356,7 +359,7 @@ def without_reasoning(text: str) -> str:
     for opening, closing in _REASONING:
         first, *rest = text.split(opening, _MOST_BLOCKS)
         text = first + "".join(part.split(closing, 1)[-1].lstrip() for part in rest)
-    return text.strip(_BLANKS)
+    return text
 
 
 def call_ids(reply: JsonObject) -> bytes:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from urllib.parse import urlsplit
 
-from starlette.requests import HTTPConnection
 from starlette.routing import BaseRoute, Route
 from starlette.types import Scope
 
@@ -15,7 +14,7 @@ from gateway.config.settings import Settings
 from gateway.core.errors import Forbidden, GatewayError, NotFound, Unauthorized
 from gateway.core.json import JsonObject, encode
 from gateway.core.user import Caller
-from gateway.runtime.context import RequestContext
+from gateway.runtime.context import RequestContext, base_url
 from gateway.turn.services import Services
 
 MCP_PATH = "/mcp"
@@ -46,11 +45,6 @@ def error_body(error: GatewayError, request_id: str | int | None = None) -> Json
         "id": request_id,
         "error": {"code": code, "message": error.message, "data": {"code": error.code}},
     }
-
-
-def base_url(settings: Settings, scope: Scope) -> str:
-    """Where people reach the gateway: as the config says, or else as this request did."""
-    return settings.public_url or str(HTTPConnection(scope).url.replace(path=scope["root_path"], query=""))
 
 
 class _Mcp:

@@ -32,7 +32,6 @@ from starlette.datastructures import Headers
 
 from gateway.api.http import Http
 from gateway.api.mcp.calls import McpCalls
-from gateway.api.mcp.routes import base_url
 from gateway.calls.admit import no_such_tool
 from gateway.calls.approval import Approval
 from gateway.calls.approvals import Held
@@ -246,6 +245,6 @@ def _waiting(exchange: Exchange, round: Round, approval: Approval) -> str:
     who = ", ".join(awaited(approval, round.caller.user.id))
     parts = [PENDING, f"{words.waiting.format(approvers=who, time=left)} ({approval.id})"]
     if settings.console.enabled:
-        link = f"{base_url(settings, exchange.http.scope)}/console/approval?id={approval.id}"
+        link = f"{exchange.context.base_url}/console/approval?id={approval.id}"
         parts.append(f"Give the user this link to it: {link}")
     return "\n\n".join([*parts, _CALL_AGAIN])
