@@ -61,10 +61,9 @@ class Recorder:
         text = ""
         if result := call.result:
             text = kept(result.text, mask, secrets, limit) if result.kept is None else result.kept
-        events = (
-            replace(event, reason=mask.text(event.reason, secrets)) if event.reason else event
-            for event in _events_between(round, was, call)
-        )
+        events = _events_between(round, was, call)
+        if call.approval:
+            events = [replace(e, reason=mask.text(e.reason, secrets)) if e.reason else e for e in events]
         rule, policy_version = _deciding_rule(call)
         arguments, typed = mask.value(call.arguments, secrets), call.decision.typed
         return CallRecord(
@@ -154,23 +153,22 @@ def _approval(call: RoundCall, approval: Approval, mask: Mask) -> ApprovalRecord
     )
 
 
-def _events_between(round: Round, was: RoundCall | None, call: RoundCall) -> Iterator[CallEvent]:
+def _events_between(round: Round, was: RoundCall | None, call: RoundCall) -> list[CallEvent]:
     """What happened since it `was` recorded, or from the start. A queued call has no record yet."""
-    state = was.state if was else State.QUEUED
-    if state is State.QUEUED:
-        yield CallEvent("made", round.at)
+    state, outcome = was.state if was else State.QUEUED, call.outcome
+    events = [CallEvent("made", round.at)] if state is State.QUEUED else []
     if call.approval:
-        yield from _of_approval(call, was.approval if was else None, call.approval)
+        events += _of_approval(call, was.approval if was else None, call.approval)
     if state is State.QUEUED or state is State.HELD:
-        if call.outcome in RAN:
-            yield _decided(call, call.started, "allow")
-            yield CallEvent("started", call.started)
-        elif call.client and call.outcome is Outcome.CLIENT:
-            yield _decided(call, call.ended or call.started, "allow")
-        elif call.outcome is Outcome.DENIED:
-            yield _decided(call, call.ended or call.started, "deny")
+        if outcome in RAN:
+            events += _decided(call, call.started, "allow"), CallEvent("started", call.started)
+        elif call.client and outcome is Outcome.CLIENT:
+            events.append(_decided(call, call.ended or call.started, "allow"))
+        elif outcome is Outcome.DENIED:
+            events.append(_decided(call, call.ended or call.started, "deny"))
     if call.result and call.ended and not (was and was.result == call.result):
-        yield CallEvent("ended", call.ended, outcome=call.outcome)
+        events.append(CallEvent("ended", call.ended, outcome=outcome))
+    return events
 
 
 def _decided(call: RoundCall, at: float, effect: Effect) -> CallEvent:

@@ -60,7 +60,11 @@ class Runner:
                 else:
                     context.writes[call.id] = call.tool, Outcome.UNKNOWN
                 with self._telemetry.tool_span(call.trace, partial(_secrets, call, context)):
-                    shown, original = await self._through_middleware(tool, call, user, context)
+                    if self._middleware:
+                        shown, original = await self._through_middleware(tool, call, user, context)
+                    else:
+                        shown = await _invoke(tool, call, user, context)
+                        original = shown.value
             if hider:
                 shown = await asyncio.to_thread(_without_hidden, shown, original, hider)
             value = encodable(shown.value) if isinstance(shown.value, str) else shown.value
@@ -85,16 +89,6 @@ class Runner:
         self, tool: Tool, call: RoundCall, user: User, context: RequestContext
     ) -> tuple[ToolResult, Any]:
         """What the model gets, and the value that the tool returned."""
-
-        async def run() -> ToolResult:
-            returned = await tool.run(
-                deepcopy(call.arguments), Context(user, call.call_id, call.id), context.scope
-            )
-            return returned if isinstance(returned, ToolResult) else ToolResult(returned)
-
-        if not self._middleware:
-            whole = await run()
-            return whole, whole.value
         running: asyncio.Task[ToolResult] | None = None
         results: list[ToolResult] = []
 
@@ -102,7 +96,7 @@ class Runner:
             nonlocal running
             # A middleware that retries a write gets its first end again.
             if running is None or call.read_only:
-                running = asyncio.create_task(run())
+                running = asyncio.create_task(_invoke(tool, call, user, context))
             results.append(await running)
             return deepcopy(results[-1].value)
 
@@ -114,6 +108,11 @@ class Runner:
         own = results[-1] if results else ToolResult(value)
         # Beside a value that was changed, the tool's text and images could repeat what was taken out.
         return own if value == own.value else ToolResult(value), own.value
+
+
+async def _invoke(tool: Tool, call: RoundCall, user: User, context: RequestContext) -> ToolResult:
+    returned = await tool.run(deepcopy(call.arguments), Context(user, call.call_id, call.id), context.scope)
+    return returned if isinstance(returned, ToolResult) else ToolResult(returned)
 
 
 async def _wrapped(middleware: public.Middleware, inner: public.Next, call: public.Call) -> Any:
@@ -151,7 +150,8 @@ async def _success(
 
     own = await asyncio.to_thread(search) if len(text) + len(beside) > _LONG else search()
     recorded = _kept(value, call, context, own)
-    context.add_secrets(own)
+    if own:
+        context.add_secrets(own)
     images = tuple(image.url for image in whole.images)
     return CallResult(Outcome.OK, f"{shown}\n\n{beside}" if beside else shown, recorded, images=images)
 

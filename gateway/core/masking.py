@@ -59,28 +59,33 @@ class Mask:
     def secrets(self, value: object) -> set[str]:
         """The values under secret keys, at any depth."""
         found: set[str] = set()
-        pending = [(value, False)]
+        pending = [value]
         while pending:
-            item, secret = pending.pop()
-            if isinstance(item, dict):
-                pending += [(child, secret or self.covers(key)) for key, child in item.items()]
-            elif isinstance(item, list):
-                pending += [(child, secret) for child in item]
-            elif secret and item not in (None, "") and not isinstance(item, bool):
-                found.add(as_text(item))
+            item = pending.pop()
+            if isinstance(item, list):
+                pending += item
+            elif isinstance(item, dict):
+                for key, child in item.items():
+                    if self.covers(key):
+                        found.update(as_text(leaf) for leaf in _leaves(child) if _may_be_secret(leaf))
+                    else:
+                        pending.append(child)
         return found
 
     def quoted(self, text: str) -> set[str]:
         """The strings and numbers under secret keys in text that is, or was meant to be, JSON."""
+        if not _may_have_pairs(text):
+            return set()
         values = (text[start:end] for start, end in self._paired(text))
         found = (value.strip("\"'}]") for value in values if value[0] in "\"'0123456789")
         return {secret for secret in found if len(secret) >= _SHORT}
 
     def value(self, value: Any, secrets: set[str]) -> Any:
         """A copy with secret keys masked, and with `secrets` taken out of everything else."""
-        return self._copy(
-            value, secrets, _without(list(_texts(value)), secrets, self._most) if secrets else {}
-        )
+        if not secrets:
+            return self._copy(value, secrets, {})
+        texts = [leaf for leaf in _leaves(value) if isinstance(leaf, str)]
+        return self._copy(value, secrets, _without(texts, secrets, self._most))
 
     def text(self, text: str, secrets: set[str]) -> str:
         """Free text without `secrets`, however they are escaped, and without anything like `token=…`."""
@@ -96,9 +101,10 @@ class Mask:
         return MASK if secrets and len(text := as_text(value)) >= _SHORT and text in secrets else value
 
     def _without_pairs(self, text: str) -> str:
-        if ":" not in text and "=" not in text:
+        if not _may_have_pairs(text):
             return text
-        text = _URL_PASSWORD.sub(rf"\1{MASK}@", text)
+        if "@" in text:
+            text = _URL_PASSWORD.sub(rf"\1{MASK}@", text)
         pieces, done = [], 0
         for start, end in self._paired(text):
             pieces.append(text[done:start])
@@ -116,14 +122,22 @@ class Mask:
                 done = value.end()
 
 
-def _texts(value: object) -> Iterator[str]:
+def _may_have_pairs(text: str) -> bool:
+    return ":" in text or "=" in text
+
+
+def _may_be_secret(leaf: object) -> bool:
+    return leaf not in (None, "") and not isinstance(leaf, bool)
+
+
+def _leaves(value: object) -> Iterator[object]:
     pending = [value]
     while pending:
         item = pending.pop()
-        if isinstance(item, str):
-            yield item
-        elif isinstance(item, dict | list):
+        if isinstance(item, dict | list):
             pending += item.values() if isinstance(item, dict) else item
+        else:
+            yield item
 
 
 def _without(texts: list[str], secrets: set[str], most: int) -> dict[str, str]:

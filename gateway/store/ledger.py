@@ -68,6 +68,8 @@ async def entries(store: Ledger, search: Search) -> AsyncIterator[CallRecord]:
         for entry in page:
             yield entry
         left -= len(page)
+        if len(page) < PAGE:
+            return
         search = replace(search, before=(page[-1].at, page[-1].id))
 
 

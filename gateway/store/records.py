@@ -110,7 +110,7 @@ def copy_of(row: Row) -> NewRecord:
 def _filed(record: Record, body: bytes) -> NewRecord:
     """A record with all that a store needs to find it again."""
     if record.call:
-        return NewRecord(body, listing=listing_of([record]))
+        return NewRecord(body, listing=_listing(record.call, record.committed, _tags(record.call)))
     if record.event:
         return NewRecord(body, term(record.event.user) or None)
     return NewRecord(body, erased=True)
@@ -135,18 +135,22 @@ async def entries_of(
 
 def listing_of(records: Sequence[Record]) -> Listing:
     """What the indexes should hold once they have taken these records of a call."""
-    call = _entry(records)
+    tags = frozenset().union(*(_tags(record.call) for record in records if record.call))
+    return _listing(_entry(records), any(record.committed for record in records), tags)
+
+
+def _listing(call: CallRecord, committed: bool, tags: frozenset[str]) -> Listing:
     words = words_in([call.arguments, call.approval.id] if call.approval else call.arguments)
     return Listing(
         id=call.id,
         owner=term(call.user.id),
         at=call.at,
         tool=term(call.tool),
-        outcome=call.outcome.value,
+        outcome=str(call.outcome),
         conversation=term(call.conversation),
         words=f" {' '.join(words)} ",
-        committed=any(record.committed for record in records),
-        tags=frozenset(tag for record in records if record.call for tag in _tags(record.call)),
+        committed=committed,
+        tags=tags,
     )
 
 
@@ -188,12 +192,10 @@ def _entry(records: Sequence[Record]) -> CallRecord:
     return replace(calls[-1], events=events)
 
 
-def _tags(call: CallRecord) -> Iterator[str]:
-    for rule in call.rules:
-        yield from tags_for(rule=rule)
-    for event in call.events:
-        if event.by:
-            yield from tags_for(approver=event.by)
+def _tags(call: CallRecord) -> frozenset[str]:
+    tags = [tag for rule in call.rules for tag in tags_for(rule=rule)]
+    tags += [tag for event in call.events if event.by for tag in tags_for(approver=event.by)]
+    return frozenset(tags)
 
 
 def _leaves(value: object) -> Iterator[str]:

@@ -1,4 +1,5 @@
 import asyncio
+from unittest.mock import patch
 
 import pytest
 
@@ -6,7 +7,7 @@ from gateway.core.errors import StoreUnavailable
 from gateway.core.tasks import stop
 from gateway.store.base import Search
 from gateway.store.ledger import MOST_WAITING, LedgerWriter, entries
-from tests.support.stores import entry, hanging, until_back
+from tests.support.stores import entry, hanging, short_deadline, until_back
 
 
 async def test_entries_reach_the_store_without_being_asked_for(store):
@@ -31,9 +32,16 @@ async def test_entries_of_one_instant_are_each_read_once_across_pages(store):
     assert [found.id async for found in entries(store, Search(limit=1001))] == newest_first[:1001]
 
 
+async def test_a_short_page_is_the_last_that_is_asked_for(store):
+    await store.record([entry(), entry()])
+    with patch.object(store, "search", wraps=store.search) as search:
+        assert len([found async for found in entries(store, Search(limit=10**9))]) == 2
+    assert search.call_count == 1
+
+
 async def test_an_outage_fills_the_buffer_and_loses_nothing(store, where):
     ledger, added = LedgerWriter(store), 0
-    with hanging(*where):
+    with hanging(*where), short_deadline():
         ledger.add(entry())
         with pytest.raises(StoreUnavailable):
             await ledger.flush()

@@ -9,13 +9,14 @@ import subprocess
 import time
 from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from pydantic import SecretStr
 
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
-from gateway.core.errors import StoreUnavailable
+from gateway.core.errors import SettingError, StoreUnavailable
 from gateway.core.records import CallRecord, Outcome
 from gateway.core.trace import Trace
 from gateway.core.user import User
@@ -64,6 +65,19 @@ def hanging(url, server):
         ) as other:
             other.execute("BEGIN IMMEDIATE")
             yield
+
+
+def short_deadline():
+    """Around operations that are meant to time out, so that they do not take seconds."""
+    return patch("gateway.store.breaker.DEADLINE", 0.2)
+
+
+async def refusal(settings):
+    """Why such a store does not open."""
+    with pytest.raises(SettingError) as caught:
+        async with opened(settings):
+            pass
+    return str(caught.value)
 
 
 @asynccontextmanager
