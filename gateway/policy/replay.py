@@ -129,7 +129,7 @@ class Replay:
         offered = self._narrowed.get(record.model)
         if record.outcome is Outcome.DENIED and record.source and offered and record.tool not in offered:
             return False
-        return record.outcome in _JUDGED or record.approval is not None
+        return record.outcome in _JUDGED or _was_asked(record)
 
     def _judge(self, record: CallRecord, recent: list[RecentCall], earlier: list[CallRecord]) -> None:
         """`earlier` has the calls of its conversation."""
@@ -159,7 +159,9 @@ class Replay:
         decision = policy.conclude(facts, verdicts)
         if gaps and decision.effect != "deny":
             return self.unjudged[next(iter(gaps.items()))].add(record)
-        if record.approval and self._repeat.match(record.approval.summary) and not decision.repeatable:
+        summary = record.approval.summary if record.approval else ""
+        repeated = self._repeat.match(summary) and not decision.repeatable
+        if repeated or summary.startswith(self._running.words.maybe_served):
             decision = decision.for_repeat()
         if record.lookup_for and decision.asks:  # Nobody is asked about a lookup.
             decision = Decision("deny", decision.rule, watched=decision.watched)
@@ -179,7 +181,7 @@ class Replay:
                 brought |= policy.labels.of_client_tool(each.tool)
             brought |= policy.brought_by(each.user, each.tool, each.outcome, not each.source)
         asking = [rule for rule in self._running.rules if rule.remember]
-        always = not record.approval and any(rule.name == record.rule for rule in asking)
+        always = not _was_asked(record) and any(rule.name == record.rule for rule in asking)
         return ConversationFacts(
             id=record.conversation,
             labels=policy.labels.known(
@@ -193,7 +195,7 @@ class Replay:
     def _recorded_result(self, record: CallRecord) -> Result:
         """The ledger does not have a quorum, so that is the running policy's."""
         watched = frozenset(record.watched)
-        if record.approval:
+        if record.approval and _was_asked(record):
             asked = {event.rule for event in record.events if event.kind == "asked"}
             quorums = (rule.quorum for rule in self._running.rules if rule.name in asked)
             return Result("ask", frozenset(record.approval.approvers), max(quorums, default=1), watched)
@@ -224,9 +226,14 @@ class Replay:
         return next((value for name, value in record.lookups.items() if name in self._recorded_as[key]), None)
 
 
+def _was_asked(record: CallRecord) -> bool:
+    """Not every call with an approval was: it may only have waited for its user to connect an account."""
+    return any(event.kind == "asked" for event in record.events)
+
+
 def _decided_at(record: CallRecord) -> float:
-    """For a held call, when it was first decided."""
-    if record.approval and record.approval.wait:
+    """For a call that asked, when it was first decided."""
+    if record.approval and record.approval.wait and _was_asked(record):
         return record.started - record.approval.wait
     return record.started if record.outcome in RAN else record.ended or record.started
 

@@ -58,6 +58,20 @@ def test_the_same_policy_decides_everything_as_it_did(replay):
     assert titles(replay(CONFIRM | {"name": "renamed", "when": "lookup.title != ''"}, FEW, LARGE)) == []
 
 
+def test_a_write_that_asked_because_its_retry_was_in_doubt_is_no_difference(
+    start, shop, model, clock, capsys
+):
+    gateway = start(policy={"rules": [SMALL]}, tools=shop.tools)
+    clock.advance(minutes=-3)
+    model.script(refund(1), "Done.", refund(2))
+    Chat(gateway.client()).say("Please.")
+    clock.advance(minutes=2)
+    question = Chat(gateway.client()).say("Please.", extra_headers={"x-stainless-retry-count": "1"})
+    assert question.content.startswith("This request may have been carried out already.")
+    _, output = command(capsys, "replay", gateway.path.with_name("policy.yaml"), gateway.path)
+    assert output == "Calls: 2. The same: 2. Different: 0. Cannot be judged: 0.\n"
+
+
 def test_of_two_asks_the_one_that_changed_is_named(replay):
     always = {"name": "always", "tools": "refund_order", "when": "args.amount > 100", "then": "ask"}
     larger = LARGE | {"when": "args.amount > 1000"}

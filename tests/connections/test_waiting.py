@@ -15,6 +15,7 @@ from tests.support.console import visitor
 from tests.support.mcp_client import CURRENT, PREVIOUS, YES, McpClient
 from tests.support.messages import Messages
 from tests.support.oauth import begin_connecting, connect
+from tests.support.policies import command
 from tests.support.responses import GATEWAY, Thread
 from tests.support.running import POLICY
 from tests.support.waiting import until
@@ -53,6 +54,18 @@ def test_a_call_waits_with_a_link_and_goes_on_once_the_user_has_connected(gatewa
     assert say("Done.") == "You have none."
     assert json.loads(*results(model.requests[-1])) == {"account": "ada-at-notes", "notes": []}
     assert gateway.outcomes() == ["ok"]
+
+
+def test_replay_takes_a_wait_for_a_connection_for_no_question(gateway, model, oauth, capsys):
+    def replayed():
+        gateway.ledger()
+        return command(capsys, "replay", "--offline", gateway.path.with_name("policy.yaml"), gateway.path)[1]
+
+    model.script(call("read_notes"), "You have none.")
+    Chat(gateway.client()).say("What are my notes?")
+    assert replayed() == "Calls: 0. The same: 0. Different: 0. Cannot be judged: 0.\n"
+    connect(visitor(gateway, "ada"), oauth, "notes", "ada-at-notes")
+    assert replayed() == "Calls: 1. The same: 1. Different: 0. Cannot be judged: 0.\n"
 
 
 @pytest.mark.parametrize("revision", [CURRENT, PREVIOUS])
