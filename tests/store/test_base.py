@@ -16,7 +16,7 @@ from gateway.store.records import unpack
 from gateway.store.retention import Retention, forget
 from gateway.store.seals import Sealer
 from tests.support.postgres import program
-from tests.support.stores import SIGNER, entry, hanging, kind_of, opened, until_back
+from tests.support.stores import SIGNER, entry, hanging, kind_of, opened, short_deadline, until_back
 
 EVERY_BYTE = bytes(range(256))
 AWKWARD = ["", "a", "A", "a b", "a}:doc:b", "*", "[a]", "%61", "a\0b", "a\1\3b", "a\nb", "' OR 1 --", "é😀"]
@@ -342,7 +342,7 @@ async def test_the_ledger_and_usage_last_as_long_as_the_retention(url, clock):
 
 
 async def test_only_the_first_operations_wait_for_a_store_that_hangs(store, where):
-    with hanging(*where):
+    with hanging(*where), short_deadline():
         first = await asyncio.gather(
             store.commit("ada", [Change("a", b"1", 60)]), store.record([entry()]), return_exceptions=True
         )

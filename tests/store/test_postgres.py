@@ -6,7 +6,7 @@ from itertools import count
 import asyncpg
 import pytest
 
-from gateway.core.errors import SettingError, StoreUnavailable
+from gateway.core.errors import StoreUnavailable
 from gateway.core.tasks import stop
 from gateway.store.base import CACHED, Change, Increment, Member, Search, Spending, Usage
 from gateway.store.postgres import store as postgres_store
@@ -19,7 +19,7 @@ from tests.support.postgres import USER, PostgresServer, shared_server, sql
 from tests.support.programs import require
 from tests.support.redis import RedisServer
 from tests.support.shop import POLICY
-from tests.support.stores import SIGNER, entry, opened, until_back
+from tests.support.stores import SIGNER, entry, opened, refusal, short_deadline, until_back
 from tests.support.waiting import until
 
 CLAIM = [Change("claim", b"mine", 600, expect=None)]
@@ -35,13 +35,6 @@ def server():
     """One that a test may set up as it likes."""
     with PostgresServer() as server:
         yield server
-
-
-async def refusal(settings):
-    with pytest.raises(SettingError) as caught:
-        async with opened(settings):
-            pass
-    return str(caught.value)
 
 
 async def test_an_unfit_database_is_refused_with_the_cure(url):
@@ -104,19 +97,6 @@ async def test_workers_that_start_together_share_one_new_database(url):
             return await store.commit("ada", CLAIM)
 
     assert len(list(filter(None, await asyncio.gather(*(claim() for _ in range(6)))))) == 1
-
-
-async def test_a_server_that_is_down_at_the_start_is_used_once_it_is_up_and_a_crash_loses_no_claim(server):
-    server.kill()
-    async with opened(server.url) as store:
-        with pytest.raises(StoreUnavailable, match="cannot be reached"):
-            await store.commit("ada", CLAIM)
-        server.start()
-        await until_back(store)
-        version = await store.commit("ada", CLAIM)
-        server.restart()
-        await until_back(store)
-        assert (await store.read("ada", ["claim"]))[0].version == version
 
 
 async def test_a_seal_waits_for_a_record_that_is_numbered_and_not_yet_committed(url):
@@ -238,7 +218,7 @@ async def test_redis_beside_it_keeps_counters_and_cached_replies_and_may_be_lost
             assert sql(url, "SELECT key FROM members UNION SELECT name FROM counters") == [("step:b",)]
 
             with redis.frozen():
-                with pytest.raises(StoreUnavailable):
+                with pytest.raises(StoreUnavailable), short_deadline():
                     await store.count([Increment("ada", "n", 60, 1)])
                 assert await store.commit("ada", CLAIM)
                 assert await store.usage(day, day) == batch.usage

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from gateway.core.errors import SettingError, StoreUnavailable
+from gateway.core.errors import StoreUnavailable
 from gateway.store.base import DEADLINE, Change, Increment, Member, Spending, Usage
 from gateway.store.redis.client import CONNECTIONS
 from gateway.testing import call
@@ -14,17 +14,10 @@ from tests.support.chat import Chat
 from tests.support.programs import require
 from tests.support.redis import RedisServer, reserve_port
 from tests.support.shop import POLICY
-from tests.support.stores import entry, opened, until_back
+from tests.support.stores import entry, opened, refusal, until_back
 from tests.support.waiting import until
 
 CLAIM = [Change("claim", b"mine", 600, expect=None)]
-
-
-async def refusal(settings):
-    with pytest.raises(SettingError) as caught:
-        async with opened(settings):
-            pass
-    return str(caught.value)
 
 
 @pytest.fixture
@@ -78,19 +71,6 @@ async def test_a_full_server_takes_no_part_of_a_commit(server):
         server.client.config_set("maxmemory", 0)
         await until_back(store)
         assert server.client.keys() == [b"gateway:format"]
-
-
-async def test_a_server_that_is_down_at_the_start_is_used_once_it_is_up(server):
-    server.kill()
-    async with opened(server.url) as store:
-        with pytest.raises(StoreUnavailable, match="cannot be reached"):
-            await store.commit("ada", CLAIM)
-        server.start()
-        await until_back(store)
-        version = await store.commit("ada", CLAIM)
-        server.restart()
-        await until_back(store)
-        assert (await store.read("ada", ["claim"]))[0].version == version
 
 
 async def test_a_server_that_has_lost_the_script_is_given_it_again(server):

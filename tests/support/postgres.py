@@ -17,6 +17,7 @@ import asyncpg
 
 from tests.support.programs import missing
 from tests.support.redis import reserve_port
+from tests.support.server import Server
 from tests.support.waiting import until
 
 USER = "nobody" if os.geteuid() == 0 else None
@@ -47,7 +48,7 @@ def sql(url, query, *values):
         return thread.submit(asyncio.run, fetch()).result()
 
 
-class PostgresServer:
+class PostgresServer(Server):
     """A context manager. Keywords are settings of `postgresql.conf`. With a `primary`, it is its standby."""
 
     def __init__(self, primary=None, parent=None, **settings):
@@ -86,9 +87,6 @@ class PostgresServer:
             self._cleanup = stack.pop_all()
         return self
 
-    def __exit__(self, *_):
-        self._cleanup.close()
-
     def start(self):
         own = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": ""}
         options = [f"--{name}={value}" for name, value in (own | self._settings).items()]
@@ -102,10 +100,6 @@ class PostgresServer:
         if self._process and self._process.poll() is None:
             self._process.send_signal(signal.SIGQUIT)
             self._process.wait()
-
-    def restart(self):
-        self.kill()
-        self.start()
 
     @contextmanager
     def frozen(self):

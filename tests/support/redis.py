@@ -12,6 +12,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.support.programs import require
+from tests.support.server import Server
 from tests.support.waiting import until
 
 DURABLE = {"appendonly": "yes", "appendfsync": "always"}
@@ -25,7 +26,7 @@ def reserve_port():
     return holder
 
 
-class RedisServer:
+class RedisServer(Server):
     """A context manager, durable by default. Keywords are directives of `redis.conf`, with `_` for `-`."""
 
     arguments = ()
@@ -57,9 +58,6 @@ class RedisServer:
             self._cleanup = stack.pop_all()
         return self
 
-    def __exit__(self, *_):
-        self._cleanup.close()
-
     def config(self):
         return {"save": '""', "repl_diskless_sync_delay": 0} | DURABLE | self._directives
 
@@ -72,10 +70,6 @@ class RedisServer:
         if self._process:
             self._process.kill()
             self._process.wait()
-
-    def restart(self):
-        self.kill()
-        self.start()
 
     @contextmanager
     def frozen(self):

@@ -19,7 +19,7 @@ from gateway.core.tasks import stop
 from gateway.store.base import FORMAT, SEARCH_DEADLINE, newer_format
 from gateway.store.breaker import Breaker
 from gateway.store.postgres.schema import CHANNEL, SCHEMA, SCHEMA_LOCK
-from gateway.store.server_clock import ServerClock
+from gateway.store.remote import ServerClock
 from gateway.store.sql.tables import Values
 from gateway.store.upkeep import repeat
 

@@ -10,6 +10,7 @@ from gateway.store.base import Search
 from gateway.store.postgres.schema import WRITTEN
 from gateway.store.postgres.server import Connection, Server, escaped, fetch
 from gateway.store.records import words_wanted
+from gateway.store.remote import RemoteStore
 from gateway.store.signer import Signer
 from gateway.store.sql.query import Query
 from gateway.store.sql.store import SqlStore, Statement, Write
@@ -25,7 +26,8 @@ _NEWEST = 20_000
 """How many calls are read in search of words, before the index of words is asked."""
 
 
-class PostgresStore(SqlStore):
+class PostgresStore(RemoteStore, SqlStore):
+    _server: Server
     _ROW_ID = "ctid"
     _SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
     _SYNCS_RECORDS = True
@@ -37,16 +39,6 @@ class PostgresStore(SqlStore):
 
     async def open(self) -> None:
         await self._server.open()
-
-    async def close(self) -> None:
-        await self._waiters.close()
-        await self._server.close()
-
-    async def ping(self) -> None:
-        await self._server.ping()
-
-    def now(self) -> float:
-        return self._server.clock.now()
 
     async def wait(self, owner: str, key: str, version: str) -> None:
         with self._waiters.on(version) as changed:

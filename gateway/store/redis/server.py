@@ -19,7 +19,7 @@ from gateway.store.base import DEADLINE, FORMAT, UPGRADED, newer_format
 from gateway.store.breaker import Breaker
 from gateway.store.redis.client import CONNECTIONS, WAITING_CONNECTIONS, check_certificates, connect, explain
 from gateway.store.redis.upgrade import upgrade
-from gateway.store.server_clock import ServerClock
+from gateway.store.remote import ServerClock
 from gateway.store.signer import Signer
 from gateway.store.upkeep import repeat
 

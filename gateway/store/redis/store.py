@@ -33,6 +33,7 @@ from gateway.store.records import Listing, NewRecord, Row, entries_of, new_recor
 from gateway.store.redis import lines
 from gateway.store.redis.lines import attach, word
 from gateway.store.redis.server import Server
+from gateway.store.remote import RemoteStore
 from gateway.store.signer import Signer
 from gateway.store.upkeep import kept_days
 from gateway.store.waiters import Waiters
@@ -42,7 +43,9 @@ _RECEIPT = 120
 _CALLS_AT_A_TIME = 100
 
 
-class RedisStore:
+class RedisStore(RemoteStore):
+    _server: Server
+
     def __init__(
         self,
         settings: StoreSettings,
@@ -64,16 +67,6 @@ class RedisStore:
         except BaseException:
             await self._server.close()
             raise
-
-    async def close(self) -> None:
-        await self._waiters.close()
-        await self._server.close()
-
-    async def ping(self) -> None:
-        await self._server.ping()
-
-    def now(self) -> float:
-        return self._server.clock.now()
 
     async def read(self, owner: str, keys: Sequence[str]) -> list[Document | None]:
         found = await self._server.run("read", {"tag": word(owner), "keys": keys})
