@@ -12,7 +12,7 @@ from gateway.calls.approval import APPROVAL_ID, Approval, StoredAnswer
 from gateway.calls.executor import Executor
 from gateway.calls.question import describe
 from gateway.calls.round import CallResult, Round, RoundCall, State
-from gateway.calls.round_store import RoundStore, StoredRound
+from gateway.calls.round_store import EVERY_ROUND, RoundStore, StoredRound
 from gateway.core.decision import Ask, Facts, ToolFacts, Via
 from gateway.core.errors import BadRequest, NotFound
 from gateway.core.json import JsonObject
@@ -33,6 +33,11 @@ _MOVED_ON = CallResult.error(
 )
 _REPLACED = CallResult.error(Outcome.WITHDRAWN, "not run, because the message that led to it was replaced.")
 _REFUSED_ELSEWHERE = CallResult.error(Outcome.WITHDRAWN, "not run, because the same call got a no.")
+_BY_OPERATOR = CallResult.error(
+    Outcome.WITHDRAWN,
+    "the gateway's operator withdrew this call. If the store was restored from a backup, the call may have "
+    "run before that. Do not repeat it. Tell the user.",
+)
 
 
 class Answer(Struct, frozen=True):
@@ -80,6 +85,16 @@ def held_in(round: Round) -> dict[str, Held]:
 
 def no_such_approval() -> NotFound:
     return NotFound("No approval with this id is waiting for you.", code="approval_not_found")
+
+
+async def withdraw_all(rounds: RoundStore) -> int:
+    """End every user's held calls, approved or not, and return their number."""
+    count = 0
+    async for stored in rounds.unsettled(limit=EVERY_ROUND):
+        held = [call.id for call in stored.round.calls if call.state is State.HELD]
+        await stored.update(partial(Round.stop, call_ids=held, result=_BY_OPERATOR, now=rounds.store.now()))
+        count += sum(stored.round[id].outcome is Outcome.WITHDRAWN for id in held)
+    return count
 
 
 class Approvals:

@@ -28,6 +28,9 @@ Transition = Callable[[Round], Round]
 
 LEASE_MARGIN = 5.0
 
+EVERY_ROUND = 1_000_000
+"""As the limit of a listing that must leave none out."""
+
 _MOST_LISTED = 10_000
 _AT_A_TIME = 50
 _CHECK_EVERY = 0.25

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from gateway.calls.round_store import ASKED, RoundStore
+from gateway.calls.round_store import ASKED, EVERY_ROUND, RoundStore
 from gateway.core.errors import StoreUnavailable
 from gateway.core.units import DAY
 from gateway.store.base import UPGRADED, Change
@@ -11,7 +11,6 @@ from gateway.telemetry.telemetry import Telemetry
 
 _SWEEP_EVERY = 1.0
 _SWEEPS_BETWEEN_COUNTS = 5
-_MOST_UPGRADED = 1_000_000
 _LISTED = "approvals-listed"
 """The document which says that the approvals left by format 1 are in their queues."""
 
@@ -53,7 +52,7 @@ class Sweeper:
     async def _list_format_1(self) -> None:
         store = self._rounds.store
         if not self._listed and await store.find(UPGRADED) and not await store.find(_LISTED):
-            async for stored in self._rounds.unsettled(limit=_MOST_UPGRADED):
+            async for stored in self._rounds.unsettled(limit=EVERY_ROUND):
                 await stored.list_approvals()
             await store.commit("", [Change(_LISTED, b"", 365 * DAY, public=True)])
         self._listed = True

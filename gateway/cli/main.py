@@ -22,6 +22,7 @@ COMMANDS = {
     "usage": "show tokens and cost by user and model",
     "forget": "erase one user's stored data",
     "move": "copy the whole store into an empty one",
+    "withdraw": "end every held call, as is needed after a backup is restored",
     "keys": "make an API key, or list and revoke those made in the console",
 }
 
