@@ -121,7 +121,7 @@ class CallRecord(Struct, kw_only=True, omit_defaults=True):
     @property
     def rules(self) -> list[str]:
         """Every rule that decided the call or asked about it."""
-        return list(dict.fromkeys([each.rule for each in (*self.events, self) if each.rule]))
+        return list(dict.fromkeys(filter(None, [event.rule for event in self.events] + [self.rule])))
 
 
 class RoundRecord(Struct, kw_only=True):
