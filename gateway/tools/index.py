@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise, starmap
 from typing import Any
+from unicodedata import normalize
 
 import bm25s
 import numpy as np
@@ -16,8 +17,11 @@ from gateway.core.tool import ToolLike
 Scores = NDArray[np.float32]
 Positions = NDArray[np.intp]
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[\u3040-\u9fff]|[^\W\d_a-zA-Z\u3040-\u9fff]+")
+_LOWER = "a-zÀ-ÖØ-öø-ɏ"
+_UNSPACED = "\u3040-\u9fff"
+_WORD = re.compile(rf"[A-Z]?[{_LOWER}]+|[A-Z]+(?![{_LOWER}])|[{_UNSPACED}]|[^\W\d_A-Z{_LOWER}{_UNSPACED}]+")
 """Splits names in any style. Chinese and Japanese have no blanks, so each character is a word."""
+_ACCENT = re.compile("[\u0300-\u036f]")
 _NUMBER = re.compile(r"\d+")
 _STOPWORDS = frozenset(STOPWORDS_EN_PLUS)
 
@@ -46,7 +50,7 @@ class ToolIndex:
             or [tool.name]
             for tool, text in zip(tools, self.texts, strict=True)
         ]
-        self._postings = _postings(documents)
+        self._postings = _postings(documents) if documents else {}
 
     def positions(self, names: Collection[str]) -> Positions:
         return np.flatnonzero([name in names for name in self.names])
@@ -62,13 +66,14 @@ class ToolIndex:
                 np.add.at(scores, *posting)
         if len(among) < len(scores):
             scores = scores[among]
-        if similarity is not None:
+        if similarity is not None and len(among):
             meaning = _standardised(similarity[among])
             scores = _SHARE_OF_WORDS * _standardised(scores) + (1 - _SHARE_OF_WORDS) * meaning
         return [self.names[position] for position in among[_highest(scores, most)].tolist()]
 
     def _terms(self, text: str) -> list[str]:
         """Stems, and their first letters, which join "config" and "configuration"."""
+        text = normalize("NFC", _ACCENT.sub("", normalize("NFKD", text)))  # "météo" finds `get_meteo`.
         words = [word for word in map(str.lower, _WORD.findall(text)) if word not in _STOPWORDS]
         stems: list[str] = self._stemmer.stemWords(words)
         return stems + [f"{stem[:_PREFIX]}*" for stem in stems if len(stem) >= _PREFIX]

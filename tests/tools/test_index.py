@@ -36,3 +36,20 @@ def test_meaning_finds_only_permitted_tools():
     index = ToolIndex([SimpleNamespace(name=word, original_name=word, definition={}) for word in WORDS])
     similarity = np.arange(len(WORDS), dtype=np.float32)
     assert index.search("animal", index.positions({"ant", "cat", "elk"}), 1, similarity) == ["elk"]
+
+
+@pytest.mark.parametrize("query", ["la météo", "METEO", "me\u0301te\u0301o", "Größe", "날씨"])
+def test_an_accent_does_not_split_a_word(query):
+    descriptions = {"other": "Créé à l'été. Grüne Öse.", "get_meteo": "Größe 날씨"}
+    index = ToolIndex(
+        [
+            SimpleNamespace(name=name, original_name=name, definition={"description": text})
+            for name, text in descriptions.items()
+        ]
+    )
+    assert index.search(query, index.positions(descriptions), 10) == ["get_meteo"]
+
+
+def test_nothing_is_found_once_every_source_is_down():
+    index = ToolIndex([])
+    assert index.search("cat", index.positions({"cat"}), 10, np.zeros(0, np.float32)) == []
