@@ -1,13 +1,12 @@
-"""Walks JSON Schemas, and rewrites one into the plain form that every backend takes."""
+"""Walks JSON Schemas, and follows their references."""
 
-from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from gateway.core.json import JsonObject, encode
+from gateway.core.json import JsonObject
 
 # Keywords of our own, for what an OpenAPI document allows beyond what its schemas say.
 OR_NULL = "x-gateway-or-null"
@@ -15,21 +14,17 @@ OR_NULL = "x-gateway-or-null"
 MAY_OVERLAP = "x-gateway-may-overlap"
 """A value may fit several branches of `oneOf`, since the service picks one by a discriminator."""
 
-_HOLD_SCHEMAS = frozenset(
+HOLD_SCHEMAS = frozenset(
     {
         *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
         *("additionalProperties", "unevaluatedProperties", "propertyNames"),
         *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
     }
 )
-_NAME_SCHEMAS = frozenset({"properties", "patternProperties", "dependentSchemas", "dependencies"})
-_DEFINITIONS = frozenset({"$defs", "definitions"})
-_NOT_OFFERED = _DEFINITIONS | {"$schema", "$id", "$comment", "discriminator", "title", OR_NULL, MAY_OVERLAP}
-_COMBINING = ("allOf", "anyOf", "oneOf")
-_REFUSED_AT_THE_TOP = frozenset({*_COMBINING, "not", "enum"})
-_NULL = {"type": "null"}
-_MOST_PARTS = 250
-"""Past this many, references stay unexpanded: a few schemas that name each other expand without end."""
+"""The keywords whose value is a schema, or a list of them."""
+NAME_SCHEMAS = frozenset({"properties", "patternProperties", "dependentSchemas", "dependencies"})
+"""Those whose value has a schema for each name."""
+NULL = {"type": "null"}
 MALFORMED = (AttributeError, LookupError, RecursionError, TypeError)
 """What comes of walking a schema or a document that has not the shape that it should."""
 
@@ -61,9 +56,9 @@ def with_parts(schema: JsonObject, change: Callable[[JsonObject], Any]) -> JsonO
 
     copy = dict(schema)
     for key, value in schema.items():
-        if key in _HOLD_SCHEMAS:
+        if key in HOLD_SCHEMAS:
             copy[key] = visit(value)
-        elif key in _NAME_SCHEMAS and isinstance(value, dict):
+        elif key in NAME_SCHEMAS and isinstance(value, dict):
             copy[key] = {name: visit(part) for name, part in value.items()}
     return copy
 
@@ -89,7 +84,8 @@ def _reached(root: JsonObject) -> Iterator[JsonObject]:
         if isinstance(reference := part.get("$ref"), str) and reference not in followed:
             followed.add(reference)
             with suppress(BadSchema):  # The validator reports it.
-                pending += [target] if isinstance(target := resolve(reference, root), dict) else []
+                if isinstance(target := resolve(reference, root), dict):
+                    pending.append(target)
 
 
 def standard(schema: JsonObject, *, lenient: bool) -> JsonObject:
@@ -102,7 +98,7 @@ def standard(schema: JsonObject, *, lenient: bool) -> JsonObject:
         }
     if copy.pop(MAY_OVERLAP, False) and lenient:
         copy["allOf"] = [*copy.get("allOf", ()), {"anyOf": copy.pop("oneOf", [True])}]
-    return {"anyOf": [copy, _NULL]} if copy.pop(OR_NULL, False) and lenient else copy
+    return {"anyOf": [copy, NULL]} if copy.pop(OR_NULL, False) and lenient else copy
 
 
 def secret_keys(root: JsonObject) -> frozenset[str]:
@@ -132,102 +128,3 @@ def secret_keys(root: JsonObject) -> frozenset[str]:
 
 def _steps(reference: str) -> list[str]:
     return [step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")[1:]]
-
-
-def inlined(root: JsonObject) -> JsonObject:
-    """With no `$ref`, and no union that only adds null. Where a schema holds itself, only its type is left.
-
-    It works level by level, so that what a huge schema loses is its deepest parts.
-    """
-    pending: deque[tuple[JsonObject, JsonObject, tuple[str, ...]]] = deque()
-    path: tuple[str, ...] = ()
-
-    def later(part: JsonObject) -> JsonObject:
-        copy: JsonObject = {}
-        pending.append((copy, part, path))
-        return copy
-
-    result, done = later(root), 0
-    while pending:
-        copy, part, path = pending.popleft()
-        done += 1
-        part, path = _opened(part, root, path, expand=done + len(pending) <= _MOST_PARTS)
-        copy.update(with_parts(_portable(part), later))
-    return result
-
-
-def flattened(schema: JsonObject) -> JsonObject:
-    """An inlined schema as one object with the properties of all its branches. OpenAI takes no other."""
-    properties, required = dict(schema.get("properties", {})), list(schema.get("required", ()))
-    for key in _COMBINING:
-        branches = [flattened(branch) for branch in schema.get(key, ()) if isinstance(branch, dict)]
-        variants: dict[str, dict[bytes, Any]] = {}
-        for branch in branches:
-            for name, part in branch["properties"].items():
-                variants.setdefault(name, {})[encode(part)] = part
-        for name, distinct in variants.items():
-            first, *others = distinct.values()
-            properties.setdefault(name, {key: [first, *others]} if others else first)
-        needed = Counter(name for branch in branches for name in branch.get("required", ()))
-        required += [name for name, times in needed.items() if key == "allOf" or times == len(branches)]
-    flat = {"type": "object"} | {k: v for k, v in schema.items() if k not in _REFUSED_AT_THE_TOP}
-    return flat | {"properties": properties} | ({"required": [*dict.fromkeys(required)]} if required else {})
-
-
-def _portable(part: JsonObject) -> JsonObject:
-    part = {key: value for key, value in part.items() if key not in _NOT_OFFERED}
-    if "oneOf" in part and "anyOf" not in part:  # On the way to Gemini, litellm drops a oneOf whole.
-        part["anyOf"] = part.pop("oneOf")
-    if part.get("type") == "array":  # OpenAI refuses the whole request for an array without them.
-        part.setdefault("items", {})
-    if isinstance(properties := part.get("properties"), dict) and isinstance(part.get("required"), list):
-        # Null is not offered as a type, and a model that can leave nothing out would make a value up.
-        part["properties"] = properties | {
-            name: member | {"description": f"{member.get('description', '')} May be null.".lstrip()}
-            for name in part["required"]
-            if isinstance(member := properties.get(str(name)), dict) and _allows_null(member)
-        }
-    return part
-
-
-def _allows_null(part: JsonObject) -> bool:
-    choices = (part.get(key) for key in ("type", "anyOf", "oneOf"))
-    return OR_NULL in part or any(
-        isinstance(each, list) and ("null" in each or _NULL in each) for each in choices
-    )
-
-
-def _opened(
-    part: JsonObject, root: JsonObject, path: tuple[str, ...], *, expand: bool
-) -> tuple[JsonObject, tuple[str, ...]]:
-    """The part, merged with what it merely wraps; and the references that led there."""
-    while True:
-        if "$ref" in part:
-            key, inner = "$ref", resolve(part["$ref"], root)
-            inner = inner if isinstance(inner, dict) else {}
-            if part["$ref"] in path or (
-                not expand and not inner.keys().isdisjoint(_HOLD_SCHEMAS | _NAME_SCHEMAS)
-            ):
-                inner = {"type": inner["type"]} if "type" in inner else {}
-            path = (*path, part["$ref"])
-        elif wrapped := _only_branch(part):
-            key, inner = wrapped
-        else:
-            return _without_null(part), path
-        part = inner | {k: v for k, v in part.items() if k != key}
-
-
-def _only_branch(part: JsonObject) -> tuple[str, JsonObject] | None:
-    for key in _COMBINING:
-        if isinstance(part.get(key), list) and "properties" not in part:
-            branches = [branch for branch in part[key] if branch != _NULL]
-            if len(branches) == 1 and isinstance(branches[0], dict):
-                return key, branches[0]
-    return None
-
-
-def _without_null(part: JsonObject) -> JsonObject:
-    kinds = part.get("type")
-    if isinstance(kinds, list) and len(kinds) == 2 and "null" in kinds:
-        part = part | {"type": kinds[kinds[0] == "null"]}
-    return {k: v for k, v in part.items() if k != "default"} if part.get("default", 0) is None else part

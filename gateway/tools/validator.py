@@ -13,16 +13,8 @@ import jsonschema_rs
 from gateway.core.errors import InvalidArguments
 from gateway.core.json import JsonObject, encode
 from gateway.tools.arguments import INTEGERS, quoted
-from gateway.tools.schema import (
-    BadSchema,
-    declares,
-    flattened,
-    inlined,
-    pruned,
-    resolve,
-    standard,
-    with_parts,
-)
+from gateway.tools.offered import flattened, inlined
+from gateway.tools.schema import BadSchema, declares, pruned, resolve, standard, with_parts
 
 _MOST_FAULTS = 5
 MOST_EXPLAINED = 2000
@@ -51,7 +43,7 @@ class _Shape:
         self.properties: dict[str, list[Any]] = {}
         self.others: list[Any] = []
         self.items: list[Any] = []
-        self.first_items: list[list[Any]] = []
+        self.prefix_items: list[list[Any]] = []
         self.open = False
         required: list[str] = []
         for branch in _branches(parts, root):
@@ -65,10 +57,12 @@ class _Shape:
             items = branch.get("items")
             self.items.append(items)
             for index, part in enumerate(items if isinstance(items, list) else branch.get("prefixItems", ())):
-                self.first_items += [[]] if index == len(self.first_items) else []
-                self.first_items[index].append(part)
-        for name in required if self.properties else ():  # Some schemas require what they do not describe.
-            self.properties.setdefault(name, self.others)
+                if index == len(self.prefix_items):
+                    self.prefix_items.append([])
+                self.prefix_items[index].append(part)
+        if self.properties:
+            for name in required:  # Some schemas require what they do not describe.
+                self.properties.setdefault(name, self.others)
 
 
 class Validator:
@@ -112,7 +106,7 @@ class Validator:
             for name in arguments:
                 if name not in self._top.properties or name in self.hidden:
                     raise _undeclared((name,), self.names)
-        for place in _places_of(self.hidden, arguments, ()) if self.hidden else ():
+        if self.hidden and (place := next(_places_of(self.hidden, arguments, ()), None)):
             raise InvalidArguments(f"Leave {_named(place)} out: it comes from the user's identity.")
         checked: JsonObject = self._converted(arguments, self._top, (), hidden)
         if not validator.is_valid(checked):
@@ -129,9 +123,8 @@ class Validator:
 
     def _converted(self, value: Any, shape: _Shape, place: Place, hidden: JsonObject) -> Any:
         if isinstance(value, dict):
-            if shape.properties and not shape.open:
-                for name in value.keys() - shape.properties.keys():
-                    raise _undeclared((*place, name), shape.properties)
+            if shape.properties and not shape.open and (unknown := value.keys() - shape.properties.keys()):
+                raise _undeclared((*place, min(unknown)), shape.properties)
             filled = value | {name: hidden[name] for name in hidden if name in shape.properties}
             return {
                 key: self._converted(
@@ -141,7 +134,7 @@ class Validator:
             }
         if isinstance(value, list):
             rest = self._shape(shape.items)
-            shapes = [self._shape(parts) for parts in shape.first_items] + [rest] * len(value)
+            shapes = [self._shape(parts) for parts in shape.prefix_items] + [rest] * len(value)
             return [self._converted(item, shapes[i], (*place, i), hidden) for i, item in enumerate(value)]
         try:
             return _exactly(value, shape.types)
@@ -221,7 +214,8 @@ def _branches(parts: list[Any], root: JsonObject) -> Iterator[JsonObject]:
         if isinstance(part, dict) and id(part) not in seen:
             seen.add(id(part))
             yield part
-            pending += [resolve(part["$ref"], root)] if "$ref" in part else []
+            if "$ref" in part:
+                pending.append(resolve(part["$ref"], root))
             pending += [*part.get("allOf", ()), *part.get("anyOf", ()), *part.get("oneOf", ())]
 
 

@@ -5,10 +5,9 @@ from typing import Any
 
 from gateway.core.json import JsonObject, digest
 from gateway.tools.openapi.document import Document, followed
-from gateway.tools.schema import MALFORMED, MAY_OVERLAP, OR_NULL, BadSchema, pruned, resolve, with_parts
+from gateway.tools.schema import MALFORMED, MAY_OVERLAP, NULL, OR_NULL, BadSchema, pruned, resolve, with_parts
 
 _NOT_JSON_SCHEMA = re.compile(r"x-.*|nullable|example|xml|externalDocs|discriminator|\$id|\$schema|\$defs")
-_NULL = {"type": "null"}
 _IDENTITY = ("id", "type")
 
 
@@ -42,7 +41,7 @@ class Schemas:
     def members(self, schema: JsonObject, seen: set[int]) -> tuple[JsonObject, set[str]]:
         """The properties of a converted schema and the required ones; none unless it is one plain object."""
         schema = self.opened(schema)
-        choices = [part for key in ("anyOf", "oneOf") for part in schema.get(key, ()) if part != _NULL]
+        choices = [part for key in ("anyOf", "oneOf") for part in schema.get(key, ()) if part != NULL]
         if len(choices) > 1 or id(schema) in seen:
             return {}, set()
         seen.add(id(schema))
@@ -70,11 +69,9 @@ class Schemas:
         for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
             if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
                 schema[exclusive] = schema.pop(bound)
-        if isinstance(schema.get("required"), bool):  # A common slip, from parameters.
+        if isinstance(schema.get("required"), bool):  # Documents often write it as a parameter has it.
             del schema["required"]
-        if str(schema.get("pattern")).startswith(
-            "YYYY"
-        ):  # Another: a picture of a date, which no date matches.
+        if str(schema.get("pattern")).startswith("YYYY"):  # A date's format, which no date matches.
             del schema["pattern"]
         if "discriminator" in source and "oneOf" in schema:
             schema[MAY_OVERLAP] = True
