@@ -28,7 +28,7 @@ class Discovery:
         self._transport = Bounded(transport)
 
     async def complete(self, given: OAuthClient, redirect_uri: str) -> tuple[OAuthClient, OAuthMetadata]:
-        """The client, in which what the operator has given stands, and its server."""
+        """The client with all that the operator has left out filled in, and its server."""
         challenge = await self._challenge()
         resource = await self._resource(utils.extract_resource_metadata_from_www_auth(challenge))
         server = await self._server(str(resource.authorization_servers[0]) if resource else None)
@@ -99,9 +99,9 @@ class Discovery:
         except OAuthRegistrationError:
             problem = f"the OAuth server answered {response.status_code} to the gateway's registration"
             raise ServiceFailed(f"{problem}; set oauth.client_id") from None
-        given = got.token_endpoint_auth_method or method
-        secret = None if given == "none" else got.client_secret
-        return replace(client, id=got.client_id, secret=secret, secret_in_body=given == "client_secret_post")
+        method = got.token_endpoint_auth_method or method
+        secret = None if method == "none" else got.client_secret
+        return replace(client, id=got.client_id, secret=secret, secret_in_body=method == "client_secret_post")
 
     async def _get(self, url: str) -> httpx2.Response:
         return await self._send(utils.create_oauth_metadata_request(self._checked(url)))

@@ -34,7 +34,7 @@ class Vault:
             return None, None
         nonce, sealed = document.value[:_NONCE], document.value[_NONCE:]
         try:
-            plain = self._cipher.decrypt(nonce, sealed, encode([owner, key, self._purpose]))
+            plain = self._cipher.decrypt(nonce, sealed, self._associated(owner, key))
         except InvalidTag:
             return None, document.version
         return msgspec.msgpack.decode(plain, type=shape), document.version
@@ -44,10 +44,11 @@ class Vault:
     ) -> str | None:
         """The new version, or None if the document is not at the expected one."""
         nonce = os.urandom(_NONCE)
-        sealed = self._cipher.encrypt(
-            nonce, msgspec.msgpack.encode(value), encode([owner, key, self._purpose])
-        )
+        sealed = self._cipher.encrypt(nonce, msgspec.msgpack.encode(value), self._associated(owner, key))
         return await self._store.commit(owner, [Change(key, nonce + sealed, keep, expect)])
 
     async def delete(self, owner: str, key: str, expect: str | None = ANY) -> bool:
         return await self._store.commit(owner, [Change(key, None, expect=expect)]) is not None
+
+    def _associated(self, owner: str, key: str) -> bytes:
+        return encode([owner, key, self._purpose])

@@ -159,7 +159,8 @@ class SearchTool:
         *,
         schemas: bool = False,
     ) -> None:
-        self.name = self.original_name = NAMES[NAMES[0] in taken or NAMES[0] in catalog.tools]
+        is_taken = NAMES[0] in taken or NAMES[0] in catalog.tools
+        self.name = self.original_name = NAMES[1] if is_taken else NAMES[0]
         self._search = search
         self._context = context
         self._catalog = catalog

@@ -244,14 +244,19 @@ def _bracketed(slot: Slot, key: str, value: object) -> Iterator[tuple[str, str]]
 
 
 def _plain(name: str) -> str:
+    """What is left of a key for the most lenient server, which takes `User.Id[0]` for `user_id`."""
     return re.sub(r"\[.*|[\W_]", "", name).casefold()
 
 
 def _path_value(slot: Slot, value: object) -> str:
     """Many servers decode a path before they route it, so an encoded slash counts as a slash."""
     items = [] if value is None else _simple_items(slot, value)
-    safe = "/" * slot.multi_segment + ("=" * slot.explode if isinstance(value, dict) else "")
-    items = [quote(item, safe=safe if isinstance(value, list | dict) else f"{safe},") for item in items]
+    safe = "/" if slot.multi_segment else ""
+    if isinstance(value, dict) and slot.explode:
+        safe += "="
+    elif not isinstance(value, list | dict):
+        safe += ","
+    items = [quote(item, safe=safe) for item in items]
     text = ",".join(items)
     if slot.style == "label":
         text = "." + (".".join(items) if slot.explode else text)

@@ -60,7 +60,6 @@ class ClientCredentials:
         except ServiceFailed as error:
             return str(error)
         self._token = f"Bearer {token.access_token}"
-        self._renew_at = asked + renew_after(
-            _USUAL_LIFETIME if token.expires_in is None else token.expires_in
-        )
+        lifetime = _USUAL_LIFETIME if token.expires_in is None else token.expires_in
+        self._renew_at = asked + renew_after(lifetime)
         return ""

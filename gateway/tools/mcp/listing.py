@@ -42,8 +42,10 @@ class Lister:
         version, tools = message.context.protocol_version, list(map(_essentials, page["tools"]))
         if not _fault(page | {"tools": tools}, version):
             return page | {"tools": tools}
+        if _fault(page | {"tools": []}, version):
+            return page | {"tools": []}  # The page itself is at fault, which the SDK reports.
         sound = []
-        for tool in tools if not _fault(page | {"tools": []}, version) else ():
+        for tool in tools:
             if why := _fault(page | {"tools": [tool]}, version):
                 self.left_out[str(tool.get("name"))[:200]] = why
             else:

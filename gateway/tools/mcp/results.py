@@ -27,26 +27,29 @@ def result_of(result: object) -> object:
         raise ServiceFailed("the MCP server asked for more input, which the gateway cannot give")
     texts: list[str] = []
     images: list[Image] = []
-    stand_ins: dict[
-        str, str
-    ] = {}  # For each piece of base64, which servers repeat in the structured content.
+    # What the model reads for each piece of base64, which servers repeat in the structured content.
+    stand_ins: dict[str, str] = {}
     for block in result.content:
         if binary := _binary(block):
             media_type, data = binary
-            image = None if result.is_error else _image(data)
-            images += [image] if image else []
+            if image := None if result.is_error else _image(data):
+                images.append(image)
             stand_ins[data] = f"[An image of type {image.media_type}.]" if image else not_shown(media_type)
-        texts.append(stand_ins[binary[1]] if binary else _text(block))
+            texts.append(stand_ins[data])
+        else:
+            texts.append(_text(block))
     text, structured = "\n".join(texts), _replaced(result.structured_content, stand_ins)
     if result.is_error:
         raise ToolError(
             text or ("The tool reported an error." if structured is None else as_text(structured))
         )
     if structured is None:
-        value, text = _parsed(text) if text.startswith(("{", "[")) else text, ""
+        value = _parsed(text) if text.startswith(("{", "[")) else text
+        beside = ""
     else:
-        value, text = structured, "" if _says_the_same(texts, structured) else text
-    return ToolResult(value, text, tuple(images)) if text or images else value
+        value = structured
+        beside = "" if _says_the_same(texts, structured) else text
+    return ToolResult(value, beside, tuple(images)) if beside or images else value
 
 
 def failure(error: MCPError) -> Exception:

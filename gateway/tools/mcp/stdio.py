@@ -36,12 +36,12 @@ async def child_process(
     process = await anyio.open_process(
         [program, *command[1:]], env=env, cwd=directory, stderr=None, start_new_session=True
     )
-    heard, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
-    outgoing, to_say = anyio.create_memory_object_stream[SessionMessage]()
+    received, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
+    outgoing, to_send = anyio.create_memory_object_stream[SessionMessage]()
     try:
-        async with heard, incoming, outgoing, to_say, anyio.create_task_group() as tasks:
-            tasks.start_soon(_read, process, heard, limit, on_exit)
-            tasks.start_soon(_write, process, to_say)
+        async with received, incoming, outgoing, to_send, anyio.create_task_group() as tasks:
+            tasks.start_soon(_read, process, received, limit, on_exit)
+            tasks.start_soon(_write, process, to_send)
             yield incoming, outgoing
             tasks.cancel_scope.cancel()
     finally:
@@ -50,23 +50,23 @@ async def child_process(
 
 
 async def _read(
-    process: Process, heard: ObjectSendStream[Any], limit: int, on_exit: Callable[[], None]
+    process: Process, received: ObjectSendStream[Any], limit: int, on_exit: Callable[[], None]
 ) -> None:
     assert process.stdout
     with suppress(*_PIPE_CLOSED):
-        async with heard:
+        async with received:
             async for line, whole in _lines(process.stdout, limit):
                 if message := _message(line, whole, limit):
-                    await heard.send(SessionMessage(message))
+                    await received.send(SessionMessage(message))
     on_exit()
 
 
-async def _write(process: Process, to_say: ObjectReceiveStream[SessionMessage]) -> None:
+async def _write(process: Process, to_send: ObjectReceiveStream[SessionMessage]) -> None:
     assert process.stdin
     with suppress(*_PIPE_CLOSED):
-        async with to_say:
-            async for said in to_say:
-                line = said.message.model_dump_json(by_alias=True, exclude_unset=True)
+        async with to_send:
+            async for sent in to_send:
+                line = sent.message.model_dump_json(by_alias=True, exclude_unset=True)
                 await process.stdin.send(f"{line}\n".encode())
 
 

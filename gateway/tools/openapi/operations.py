@@ -268,8 +268,10 @@ def _arguments(inputs: list[_Input], bound: set[str]) -> tuple[tuple[Slot, ...],
             slot = replace(slot, alias=alias)
         slots.append(slot)
         properties.setdefault(slot.argument, each.schema)
-        required += [slot.argument] * each.required
-        in_body += [slot.argument] * each.required_in_body
+        if each.required:
+            required.append(slot.argument)
+        if each.required_in_body:
+            in_body.append(slot.argument)
     parameters = {"type": "object", "properties": properties, "required": list(dict.fromkeys(required))}
     fields = (slot.argument for slot in slots if slot.place == "field" and slot.name not in bound)
     needs = {field: [name for name in in_body if name != field and name not in bound] for field in fields}

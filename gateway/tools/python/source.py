@@ -76,11 +76,9 @@ class _Function:
         with scope.in_use():
             try:
                 call = partial(self._function, **values, **await scope.fill(self._signature))
-                result = (
-                    call()
-                    if self._is_async
-                    else await asyncio.shield(scope.in_thread(partial(_called, call)))
-                )
+                if self._is_async:
+                    return await _awaited(call())
+                result = await asyncio.shield(scope.in_thread(partial(_called, call)))
                 return await _awaited(result) if inspect.isawaitable(result) else result
             except asyncio.CancelledError:
                 if thread := scope.busy_thread():
