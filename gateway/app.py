@@ -221,10 +221,12 @@ class Gateway:
         return router
 
 
-def _connector(store: Store, ledger: LedgerWriter, source: str, settings: Settings) -> Connector:
+def _connector(
+    store: Store, ledger: LedgerWriter, source: str, origins: set[str], settings: Settings
+) -> Connector:
     from gateway.connections.accounts import Accounts  # Most gateways never need its libraries.
 
-    return Accounts(source, settings, store, ledger)
+    return Accounts(source, origins, settings, store, ledger)
 
 
 def _note_change(ledger: LedgerWriter, change: ToolChange) -> None:

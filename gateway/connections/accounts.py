@@ -18,7 +18,7 @@ from gateway.connections.vault import Vault
 from gateway.core.errors import ServiceFailed, StoreUnavailable
 from gateway.core.oauth import DEADLINE, ClientRefused, GrantRefused, OAuthClient, Token, renew_after
 from gateway.core.tasks import Tasks
-from gateway.core.transport import Pools, origin
+from gateway.core.transport import Pools
 from gateway.core.units import DAY, MINUTE
 from gateway.store.base import ANY, Change, Documents
 from gateway.store.ledger import LedgerWriter
@@ -32,8 +32,10 @@ _ATTEMPT_LASTS = 10 * MINUTE
 _DISCOVERY_LASTS = DAY
 _LEASE = 3 * DEADLINE
 """For so long the others leave a refresh to the worker that has begun it."""
-_USUAL_EXCHANGE = 5 * MINUTE
+_EXCHANGED_TOKEN_LASTS = 5 * MINUTE
+"""If the server does not say."""
 _NO_USER = ""
+"""The owner of the documents that all users share."""
 
 
 class Provider(Struct, frozen=True):
@@ -42,8 +44,8 @@ class Provider(Struct, frozen=True):
     client: OAuthClient
     issuer: str = ""
     """Known only if it was discovered."""
-    names_itself: bool = False
-    """Whether it promises to say who it is when it sends a browser back (RFC 9207)."""
+    sends_iss: bool = False
+    """Whether it promises the parameter `iss` when it sends a browser back (RFC 9207)."""
 
 
 class _Attempt(Struct, frozen=True):
@@ -67,7 +69,9 @@ class _Connection(Struct, frozen=True, kw_only=True):
 class Accounts:
     """A `Connector`. Everything is in the store, so any replica can go on with what another began."""
 
-    def __init__(self, name: str, settings: Settings, store: Documents, ledger: LedgerWriter) -> None:
+    def __init__(
+        self, name: str, origins: set[str], settings: Settings, store: Documents, ledger: LedgerWriter
+    ) -> None:
         source = self._source = settings.tools[name]
         assert source.oauth
         assert settings.secret_key
@@ -81,9 +85,10 @@ class Accounts:
         )
         self._store = store
         self._ledger = ledger
-        self._vault = Vault(store, settings.secret_key, _purpose(source, self._client))
+        self._vault = Vault(store, settings.secret_key, _purpose(source, origins, self._client))
         self._key, self._attempt_key = f"connection:{name}", f"connecting:{name}"
         self._lister_key, self._tools_key = f"lister:{name}", f"tools:{name}"
+        self._provider_key = f"oauth-server:{name}"
         self._pools = Pools()
         self._tasks = Tasks()
         self._discovering = asyncio.Lock()
@@ -112,9 +117,9 @@ class Accounts:
         if not attempt or not hmac.compare_digest(query.get("state", "").encode(), attempt.state.encode()):
             return "stale"
         provider = attempt.provider
-        named = query.get("iss", "" if provider.names_itself else provider.issuer)
-        is_other = provider.issuer and named != provider.issuer
-        if not await self._vault.delete(user, self._attempt_key, version) or is_other:
+        named = query.get("iss", "" if provider.sends_iss else provider.issuer)
+        from_another_server = provider.issuer and named != provider.issuer
+        if not await self._vault.delete(user, self._attempt_key, version) or from_another_server:
             return "stale"
         if not (code := query.get("code")):
             return "declined"
@@ -163,12 +168,8 @@ class Accounts:
             await self._store.commit(user, [Change(self._lister_key, None, public=True)])
         return True
 
-    @property
-    def _provider_key(self) -> str:
-        return f"oauth-server:{self.name}"
-
     async def _provider(self, redirect_uri: str) -> Provider:
-        """All users and replicas share one registration, and a new one heals a server's loss of it."""
+        """All users and replicas share one registration, which is made anew if the server has lost it."""
         if self._client.token_url:
             return Provider(self._client)
         from gateway.connections.discovery import Discovery
@@ -179,15 +180,15 @@ class Accounts:
                 return replace(known[1], client=self._with_secret(known[1].client))
             discovery = Discovery(str(self._source.mcp), Headers(self._source.headers).fixed, self._pools)
             client, server = await discovery.complete(self._client, redirect_uri)
-            names_itself = bool(server.authorization_response_iss_parameter_supported)
-            provider = Provider(client, str(server.issuer), names_itself)
+            sends_iss = bool(server.authorization_response_iss_parameter_supported)
+            provider = Provider(client, str(server.issuer), sends_iss)
             await self._vault.write(_NO_USER, self._provider_key, (redirect_uri, provider), _DISCOVERY_LASTS)
             return provider
 
     # Tokens for calls.
 
     async def is_connected(self, user: str, own_token: str) -> bool:
-        if await self._token(user, early=True):
+        if await self.token(user, early=True):
             return True
         if self.exchanges and own_token:
             await self._exchange(user, own_token)
@@ -198,10 +199,7 @@ class Accounts:
             )
         return False
 
-    async def token(self, user: str, refused: str = "") -> str | None:
-        return await self._token(user, refused)
-
-    async def _token(self, user: str, refused: str = "", *, early: bool = False) -> str | None:
+    async def token(self, user: str, refused: str = "", *, early: bool = False) -> str | None:
         """A token is renewed `early` when its call is decided, so that it lasts through the run."""
         while True:
             connection, version = await self._vault.read(user, self._key, _Connection)
@@ -248,18 +246,17 @@ class Accounts:
             return error
         new = self._connection(token, began, old.client)
         new = replace(new, since=old.since, refresh_token=new.refresh_token or old.refresh_token)
-        while True:
+        while True:  # The old refresh token may be spent, so the new one must not be lost.
             try:
-                return (
-                    new.access_token if await self._vault.write(user, self._key, new, _KEPT, lease) else None
-                )
+                written = await self._vault.write(user, self._key, new, _KEPT, lease)
+                return new.access_token if written else None
             except StoreUnavailable:
                 if self._store.now() > began + _LEASE:
                     raise
                 await asyncio.sleep(1)
 
     def _connection(self, token: Token, now: float, client: OAuthClient | None) -> _Connection:
-        lifetime = token.expires_in or (_USUAL_EXCHANGE if self.exchanges else math.inf)
+        lifetime = token.expires_in or (_EXCHANGED_TOKEN_LASTS if self.exchanges else math.inf)
         return _Connection(
             access_token=token.access_token,
             refresh_token=token.refresh_token,
@@ -282,9 +279,8 @@ class Accounts:
 
     async def lister(self, volunteer: str | None = None) -> str | None:
         if volunteer:  # This fails if someone else has the document.
-            await self._store.commit(
-                volunteer, [Change(self._lister_key, b"", _KEPT, public=True)], wait=False
-            )
+            claim = Change(self._lister_key, b"", _KEPT, public=True)
+            await self._store.commit(volunteer, [claim], wait=False)
         document = await self._store.find(self._lister_key)
         return document.owner if document else None
 
@@ -296,8 +292,7 @@ class Accounts:
         return kept[1] if kept and kept[0] == self._oauth.list_as else None
 
 
-def _purpose(source: SourceSettings, client: OAuthClient) -> object:
+def _purpose(source: SourceSettings, origins: set[str], client: OAuthClient) -> object:
     """What users agreed to. After an edit to it, their tokens no longer open, and so reach no other host."""
-    addresses = [source.mcp or source.url or source.openapi, *(t.url for t in (source.http or {}).values())]
-    hosts = {origin(each) if source.http else each for each in addresses if isinstance(each, str)}
-    return [sorted(hosts), client.token_url, client.id, sorted(client.scopes), sorted(client.params.items())]
+    service = [source.mcp or source.url or source.openapi, sorted(origins)]
+    return [service, client.token_url, client.id, sorted(client.scopes), sorted(client.params.items())]

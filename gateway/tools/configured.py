@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from gateway.config.sources import SourceSettings
@@ -17,7 +17,7 @@ from gateway.tools.base import Context
 from gateway.tools.per_user import Connector, run_as_user
 from gateway.tools.python.scope import Scope
 from gateway.tools.schema import MALFORMED, BadSchema, secret_keys, standard
-from gateway.tools.source import Operation
+from gateway.tools.source import Operation, Source
 from gateway.tools.validator import Validator
 
 log = logging.getLogger(__name__)
@@ -38,11 +38,8 @@ _FLOAT_DIGITS = 15
 class SourceOptions:
     """The settings that every kind of source has. Raises `SettingError`, as `tools` does."""
 
-    def __init__(
-        self, source: str, settings: SourceSettings | None, connector: Connector | None = None
-    ) -> None:
+    def __init__(self, source: str, settings: SourceSettings | None) -> None:
         self.source = source
-        self.connector = connector
         self.prefix = (settings.prefix or "") if settings else ""
         self.read_only = Globs(settings.read_only if settings else ())
         self.writes = Globs(settings.writes if settings else ())
@@ -63,12 +60,11 @@ class SourceOptions:
         )
         return next(matches, None)
 
-    def tools(self, operations: Sequence[Operation], left_out: Mapping[str, str]) -> list["ConfiguredTool"]:
-        """`left_out` says why the source could make no operation of some things."""
-        tools, left_out = [], dict(left_out)
+    def tools(self, operations: Sequence[Operation], source: Source) -> list["ConfiguredTool"]:
+        tools, left_out = [], dict(source.left_out)
         for operation in operations:
             try:
-                tools.append(ConfiguredTool(operation, self))
+                tools.append(ConfiguredTool(operation, self, source.connector))
             except (BadSchema, *MALFORMED) as error:
                 why = str(error) if isinstance(error, BadSchema) else f"its schema is malformed ({error!r})"
                 if not self._written_elsewhere:
@@ -107,7 +103,7 @@ class SourceOptions:
 
 
 class ConfiguredTool:
-    def __init__(self, operation: Operation, options: SourceOptions) -> None:
+    def __init__(self, operation: Operation, options: SourceOptions, connector: Connector | None) -> None:
         self.operation = operation
         self.original_name = options.prefix + operation.name
         self.name = portable(self.original_name)
@@ -116,6 +112,7 @@ class ConfiguredTool:
         self.read_only = not writes and (operation.read_only or operation.name in options.read_only)
         self.timeout = options.timeout(operation.name)
         self._options = options
+        self._connector = connector
         self._validator = Validator(operation.parameters, options.bind)
         self.bound = self._validator.hidden_at_top
         self.bound_anywhere = self._validator.hidden
@@ -151,15 +148,13 @@ class ConfiguredTool:
         return self.operation.refine(checked) if self.operation.refine else checked
 
     async def run(self, arguments: JsonObject, context: Context, scope: Scope) -> object:
-        if connector := self._options.connector:
-            run = self.operation.run
-            return await run_as_user(
-                lambda with_token: run(arguments, with_token, scope),
-                context,
-                connector,
-                read_only=self.read_only,
-            )
-        return await self.operation.run(arguments, context, scope)
+        if self._connector is None:
+            return await self.operation.run(arguments, context, scope)
+
+        def run(with_token: Context) -> Awaitable[object]:
+            return self.operation.run(arguments, with_token, scope)
+
+        return await run_as_user(run, context, self._connector, read_only=self.read_only)
 
 
 def _loses_a_digit(given: object, converted: object) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gateway.core.json import JsonObject
 from gateway.tools.base import Context
+from gateway.tools.per_user import Connector
 from gateway.tools.python.scope import Scope
 
 if TYPE_CHECKING:
@@ -50,6 +51,10 @@ class Source:
         """What it offers, if that is known without a standing connection."""
         self.left_out: Mapping[str, str] = {}
         """What it has and cannot offer, and why."""
+        self.origins: set[str] = set()
+        """Where the HTTP requests of its operations go."""
+        self.connector: Connector | None = None
+        """Set before it is opened, if each user has an account of their own."""
         self._calls: set[asyncio.Future[None]] = set()
 
     async def open(self, tracer_provider: Callable[[], "TracerProvider"]) -> None:
@@ -78,3 +83,8 @@ class Source:
         finally:
             self._calls.remove(ended)
             ended.set_result(None)
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The error itself, or the first in the groups that task groups have put around it."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

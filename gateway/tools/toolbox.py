@@ -22,7 +22,7 @@ from gateway.tools.base import Tool
 from gateway.tools.changes import ToolChange, changes
 from gateway.tools.configured import ConfiguredTool, SourceOptions
 from gateway.tools.per_user import Connector
-from gateway.tools.source import Listener, Operation, Source
+from gateway.tools.source import Listener, Operation, Source, first_error
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -51,8 +51,11 @@ class _Entry:
     admitted: Sequence[ConfiguredTool] | None = None
     """The last tools that were in use, against which new ones are compared."""
     listed: bool = False
+    """Whether its tools are known and have their names."""
     problem: str = "not connected yet"
+    """Why it is down. Empty while it is up."""
     fault: SettingError | None = None
+    """The problem, if it lies in the settings."""
     retry: float = FIRST_RETRY
     tried: asyncio.Event = field(default_factory=asyncio.Event)
     task: asyncio.Task[None] | None = None
@@ -67,8 +70,8 @@ class _Entry:
 
     async def close(self) -> None:
         await self.source.close()
-        if self.options.connector:
-            await self.options.connector.close()
+        if self.source.connector:
+            await self.source.connector.close()
 
 
 class Toolbox:
@@ -80,9 +83,9 @@ class Toolbox:
         self,
         settings: Settings,
         extra: Sequence[Callable[..., Any]] = (),
-        make_connector: Callable[[str, Settings], Connector] | None = None,
+        make_connector: Callable[[str, set[str], Settings], Connector] | None = None,
     ) -> None:
-        """A toolbox that runs no calls needs no `make_connector`."""
+        """`make_connector` gets a source's name and origins. A toolbox that runs no calls needs none."""
         self.tools: Mapping[str, Tool] = {}
         """All that a call could be sent to. Replaced on every change, and never mutated."""
         self.offered: Mapping[str, Tool] = {}
@@ -202,17 +205,18 @@ class Toolbox:
 
     def _add_source(self, name: str, source: SourceSettings) -> None:
         with _under("tools", name):
-            connector = None
             if source.oauth and source.is_personal:
-                _check_needs(source.oauth, self._settings)
-                connector = self._make_connector(name, self._settings) if self._make_connector else None
-            options, stamp = SourceOptions(name, source, connector), _stamp(source)
-            self._add(_Entry(name, source, options, self._adapter(source, options), stamp))
+                _check_per_user_settings(source.oauth, self._settings)
+            options, stamp = SourceOptions(name, source), _stamp(source)
+            adapter = self._adapter(source, options)
+            if source.is_personal and self._make_connector:
+                adapter.connector = self._make_connector(name, adapter.origins, self._settings)
+            self._add(_Entry(name, source, options, adapter, stamp))
 
     def _add(self, entry: _Entry) -> None:
         self._entries.append(entry)
         if (operations := entry.source.operations) is not None:
-            entry.operations, entry.tools = operations, entry.options.tools(operations, entry.source.left_out)
+            entry.operations, entry.tools = operations, entry.options.tools(operations, entry.source)
             # A misspelt entry of `writes` would let a write run unasked. A server's list may change, so
             # there it is only a warning.
             for fault in entry.options.unmatched(entry.tools):
@@ -229,7 +233,7 @@ class Toolbox:
         if source.mcp and source.is_personal:
             from gateway.tools.mcp.per_user import PerUserMcpSource
 
-            return PerUserMcpSource(source, self._settings, options.connector)
+            return PerUserMcpSource(source, self._settings)
         if source.mcp:
             from gateway.tools.mcp.source import McpSource
 
@@ -266,7 +270,7 @@ class Toolbox:
             try:
                 return await entry.source.watch(listener)
             except Exception as error:  # noqa: BLE001
-                self._went_down(entry, _first(error))
+                self._went_down(entry, first_error(error))
             if being_cancelled():
                 return None  # An error while closing took the place of the cancellation.
             await asyncio.sleep(entry.retry)
@@ -278,25 +282,24 @@ class Toolbox:
         await entry.close()
 
     async def _publish(self, entry: _Entry, operations: Sequence[Operation]) -> None:
-        if operations is not entry.operations:
-            entry.tools = await asyncio.to_thread(entry.options.tools, operations, entry.source.left_out)
+        is_new = operations is not entry.operations
+        if is_new:
+            entry.tools = await asyncio.to_thread(entry.options.tools, operations, entry.source)
             entry.operations = operations
-        elif not entry.problem:
-            return entry.tried.set()
-        changed = (
-            [] if entry.admitted is None else await asyncio.to_thread(changes, entry.admitted, entry.tools)
-        )
-        if entry not in self._entries:
-            return None  # A reload has taken it out, and it only finishes its calls.
-        was_down = entry.problem and entry.tried.is_set()
-        self._admit(entry, changed)
-        if was_down:
-            log.info("The source of tools %r is back", entry.name)
-        entry.fault, entry.retry = None, FIRST_RETRY
-        return entry.tried.set()
+        if is_new or entry.problem:
+            before = entry.admitted
+            changed = [] if before is None else await asyncio.to_thread(changes, before, entry.tools)
+            if entry not in self._entries:
+                return  # A reload has taken it out, and it only finishes its calls.
+            was_down = entry.problem and entry.tried.is_set()
+            self._admit(entry, changed)
+            if was_down:
+                log.info("The source of tools %r is back", entry.name)
+            entry.fault, entry.retry = None, FIRST_RETRY
+        entry.tried.set()
 
     def _admit(self, entry: _Entry, changed: Sequence[ToolChange] = ()) -> None:
-        """A name stays with the source that has it now."""
+        """Put its tools in use. Raises `SettingError` for a name that is taken."""
         owners = {tool.name: other for other in self._listed() if other is not entry for tool in other.tools}
         for tool in entry.tools:
             if (owner := owners.get(tool.name)) is entry:
@@ -345,14 +348,13 @@ class Toolbox:
             for tool in entry.tools
             if not entry.problem or tool.reached
         }
-        self.connectors = {e.name: e.options.connector for e in self._entries if e.options.connector}
+        self.connectors = {e.name: e.source.connector for e in self._entries if e.source.connector}
         # Others tell a change by the mapping's identity.
         self.tools = self.tools if tools == self.tools else tools
         self.offered = self.offered if offered == self.offered else offered
 
 
-def _check_needs(oauth: OAuthSettings, settings: Settings) -> None:
-    """What users' own tokens need of the settings."""
+def _check_per_user_settings(oauth: OAuthSettings, settings: Settings) -> None:
     path = "oauth", "per_user" if oauth.per_user else "exchange"
     if settings.secret_key is None:
         raise SettingError(
@@ -382,7 +384,3 @@ def _under(*path: str) -> Iterator[None]:
         yield
     except SettingError as error:
         raise SettingError(str(error), *path, *error.path) from error
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -251,6 +251,19 @@ def test_tokens_do_not_open_after_an_edit_to_what_they_were_for(gateway, serving
     assert "/console/connections?id=" in ask(edited, "read_notes")
 
 
+def test_tokens_do_not_follow_a_document_to_another_server(serving, oauth, notes, tmp_path):
+    def serving_from(server):
+        paths = {"/notes": {"get": {"operationId": "read_notes"}, "post": {"operationId": "add_note"}}}
+        document = {"openapi": "3.1.0", "servers": [{"url": server}], "paths": paths}
+        (tmp_path / "notes.json").write_text(json.dumps(document))
+        return serving({"openapi": "notes.json", "oauth": oauth.per_user()})
+
+    connected(serving_from(notes.url), oauth)
+    assert json.loads(ask(serving_from(notes.url), "read_notes"))["account"] == "ada"
+    moved = serving_from(notes.url.replace("127.0.0.1", "localhost"))
+    assert "/console/connections?id=" in ask(moved, "read_notes")
+
+
 def test_a_reload_adds_a_source_that_users_can_connect_to(start, model, oauth, notes, tmp_path):
     gateway = start({"secret_key": SECRET_KEY})
     source = notes.http_source(oauth.per_user())

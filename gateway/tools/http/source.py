@@ -26,7 +26,7 @@ from gateway.tools.validator import Validator
 
 _TEXT = re.compile(r"text/.*|.*[/+-](?:json|ndjson|xml|yaml|urlencoded|javascript)")
 _JSON = re.compile(r".*[/+]json")
-_OURS = (401, 403, 407)
+_ABOUT_CREDENTIALS = (401, 403, 407)
 _PROBE_DEADLINE = 6.0
 """A little more than connecting may take."""
 
@@ -36,12 +36,13 @@ class HttpSource(Source):
         super().__init__()
         self.service = Service(source)
         self._result_size = settings.limits.result_size
-        self._doubted: set[str] = set()
+        self._unreached: set[str] = set()
         """The origins that have not been reached since the start, or since a call missed them."""
         self._missed = asyncio.Event()
 
     def operation(self, name: str, description: str, parameters: JsonObject, endpoint: Endpoint) -> Operation:
-        self._doubted.add(address := origin(endpoint.url))
+        self.origins.add(address := origin(endpoint.url))
+        self._unreached.add(address)
         return Operation(
             name=name,
             description=description,
@@ -51,7 +52,7 @@ class HttpSource(Source):
             run=partial(self._call, endpoint),
             refine=endpoint.refine,
             sent_as_text=endpoint.sent_as_text,
-            reached=lambda: address not in self._doubted,
+            reached=lambda: address not in self._unreached,
         )
 
     async def open(self, tracer_provider: Callable[[], TracerProvider]) -> None:
@@ -60,7 +61,8 @@ class HttpSource(Source):
     async def watch(self, listener: Listener) -> None:
         while True:
             self._missed.clear()
-            for failure in filter(None, await asyncio.gather(*map(self._probe, tuple(self._doubted)))):
+            failures = await asyncio.gather(*map(self._probe, self._unreached))
+            if failure := next(filter(None, failures), None):
                 raise failure
             await listener.publish(self.operations or ())
             await self._missed.wait()
@@ -78,7 +80,7 @@ class HttpSource(Source):
             return _unreachable(address, error)
         except (httpx2.RequestError, TimeoutError):
             pass
-        self._doubted.discard(address)
+        self._unreached.discard(address)
         return None
 
     async def _call(
@@ -94,7 +96,7 @@ class HttpSource(Source):
                 response = await send(self.service, request)
                 body = await read_body(response, self._result_size)
         except NOT_SENT as error:
-            self._doubted.add(origin(request.url))
+            self._unreached.add(origin(request.url))
             self._missed.set()
             raise _unreachable(origin(request.url), error) from None
         except httpx2.RequestError as error:
@@ -157,7 +159,7 @@ def _unreachable(address: str, error: Exception) -> ServiceFailed:
 def _result(response: httpx2.Response, body: bytes, limit: int, *, is_write: bool) -> object:
     status = f"{response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
     kind = response.headers.get("content-type", "text/plain").partition(";")[0].strip().lower()
-    if response.is_client_error and response.status_code not in _OURS:
+    if response.is_client_error and response.status_code not in _ABOUT_CREDENTIALS:
         raise ToolError(f"The service answered {status}. {_text(response, kind, body, limit)}".strip())
     if is_write and response.status_code in (301, 302):
         raise NoAnswer(f"the service answered {status}, which does not say whether it acted")

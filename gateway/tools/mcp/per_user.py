@@ -36,9 +36,8 @@ _TOOLS = TypeAdapter(list[types.Tool])
 class PerUserMcpSource(McpSource):
     """Without a connector, as in `gateway check`, it can list only what the server shows to anyone."""
 
-    def __init__(self, source: SourceSettings, settings: Settings, connector: Connector | None) -> None:
+    def __init__(self, source: SourceSettings, settings: Settings) -> None:
         super().__init__(source, settings)
-        self._connector = connector
         self._list_as = source.oauth.list_as if source.oauth else None
         self._needs_lister = False
 
@@ -64,8 +63,8 @@ class PerUserMcpSource(McpSource):
             pass
         except ServiceFailed as error:
             failure = error
-        while self._connector:
-            if (theirs := await self._list_for_user(self._connector, may_be_down=bool(failure))) is not None:
+        while self.connector:
+            if (theirs := await self._list_for_user(self.connector, may_be_down=bool(failure))) is not None:
                 return theirs
             if failure:
                 break
@@ -125,10 +124,10 @@ class PerUserMcpSource(McpSource):
         return result
 
     async def _volunteer(self, user: str) -> None:
-        if self._needs_lister and self._connector:
+        if self._needs_lister and self.connector:
             self._needs_lister = False
             with suppress(StoreUnavailable):
-                if (self._list_as or await self._connector.lister(user)) == user:
+                if (self._list_as or await self.connector.lister(user)) == user:
                     self._stale.set()
 
     async def _in_session(

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import anyio
 import httpx2
@@ -28,11 +28,12 @@ from gateway.tools.mcp.remote import Remote
 from gateway.tools.mcp.results import failure, reason, result_of
 from gateway.tools.mcp.stdio import child_process
 from gateway.tools.python.scope import Scope
-from gateway.tools.source import Listener, Operation, Source
+from gateway.tools.source import Listener, Operation, Source, first_error
 
 RELIST_EVERY = 10.0
 """Listing is also how a silent loss is found, and it keeps an idle session alive."""
 LEAST_PATIENCE = 30.0
+"""How long a server may take to connect or to list its tools, unless a call may take longer."""
 _LEAST_MESSAGE = MIB
 
 
@@ -82,7 +83,7 @@ class McpSource(Source):
             await self._service.aclose()
 
     async def _connect(self, transport: Any, mode: str, listener: Listener) -> None:
-        client = new_client(transport, mode, self._lister, self._heard)
+        client = new_client(transport, mode, self._lister, self._on_message)
         try:
             with anyio.fail_after(self._patience) as connecting:
                 async with client, anyio.create_task_group() as tasks:
@@ -103,7 +104,8 @@ class McpSource(Source):
                 tools = await self._list(session, listener)
                 self._session = session
                 if (tools, self._lister.left_out) != listed:
-                    listed = _, self.left_out = tools, self._lister.left_out
+                    self.left_out = self._lister.left_out
+                    listed = tools, self.left_out
                     operations = [self._operation(tool) for tool in tools]
                 await listener.publish(operations)
                 await asyncio.sleep(0.1)  # A server that never stops announcing changes cannot keep us busy.
@@ -148,7 +150,7 @@ class McpSource(Source):
             self._stale.set()
             await asyncio.sleep(RELIST_EVERY)
 
-    async def _heard(self, message: object) -> None:
+    async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self._stale.set()
 
@@ -177,11 +179,11 @@ class McpSource(Source):
             raise
 
 
-def new_client(transport: Any, mode: str, lister: Lister, heard: Any = None) -> Client:
+def new_client(transport: Any, mode: str, lister: Lister, on_message: Any = None) -> Client:
     return Client(
         transport,
         mode=mode,
-        message_handler=heard,
+        message_handler=on_message,
         middleware=[lister.middleware],
         cache=None,
         validate_tool_results=False,
@@ -210,6 +212,4 @@ async def call_tool(
 
 
 def unusable(errors: MCPError | BaseExceptionGroup[MCPError]) -> ServiceFailed:
-    while isinstance(errors, BaseExceptionGroup):
-        errors = errors.exceptions[0]
-    return ServiceFailed(f"the MCP server cannot be used: {reason(errors)}")
+    return ServiceFailed(f"the MCP server cannot be used: {reason(cast(MCPError, first_error(errors)))}")
