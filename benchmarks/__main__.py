@@ -20,7 +20,19 @@ from benchmarks.process import CACHE
 from benchmarks.rig import Rig
 from benchmarks.workloads import WORKLOADS
 
-USUAL = ["peers", "streams", "scaling", "stores", "sources", "apis", "search", "caching", "recent", "admin"]
+USUAL = [
+    "peers",
+    "streams",
+    "scaling",
+    "stores",
+    "sources",
+    "apis",
+    "search",
+    "caching",
+    "recent",
+    "admin",
+    "routes",
+]
 SECTIONS = [*USUAL, "ledger", "finding", "soak", "one"]
 
 
