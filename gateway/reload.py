@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 FIXED = ("store", "retention", "cors_origins", "secret_key")
 """The sections of `gateway.yaml` that are read once, at the start."""
 POLL = 0.25
-_NO_USER, _HISTORY, _HISTORY_KEPT = "", "tool-lists", 365 * DAY
+_NO_USER = ""
+_HISTORY = "tool-lists"
+_HISTORY_KEPT = 365 * DAY
 
 
 def make_snapshot(config: Config, toolbox: Toolbox, connections: Connections, clock: Clock) -> Snapshot:
@@ -56,10 +58,10 @@ class Watcher:
         self._sources: object = None
         self._catalog = services.snapshots.current.review.catalog
         self._has_read_history = False
-        """Until then, the store may know more than we do, and is left alone."""
+        """The stored history of tools is overwritten only once it has been read."""
 
     async def start(self) -> None:
-        """Once the sources have been asked, hold the policy against their tools. Raises `ConfigError`."""
+        """Once the sources have been asked, check the policy against their tools. Raises `ConfigError`."""
         snapshot, toolbox = self._snapshots.current, self._services.toolbox
         if self._catalog.remote:
             history = await self._read_history()
@@ -76,13 +78,14 @@ class Watcher:
             await self.look()
 
     async def look(self) -> None:
-        """Take up what has changed in the sources, and in the files if they are as at the look before."""
+        """Apply what has changed in the sources, and in the files once they have stopped changing."""
         toolbox = self._services.toolbox
         before, self._seen = self._seen, await asyncio.to_thread(self._stamps)
         if self._sources != (sources := (toolbox.tools, toolbox.unlisted().keys())):
             self._sources = sources
             await self._take_tools()
-        if self._seen == before != self._tried:  # Half of a file can be valid, and lack its last rules.
+        settled = self._seen == before  # A file that is half written can be valid, and lack its last rules.
+        if settled and self._seen != self._tried:
             self._tried = self._seen
             await self._reload(self._seen)
 
@@ -90,7 +93,7 @@ class Watcher:
         return stamp_of(self._config.path), stamp_of(self._config.settings.policy)
 
     async def _take_tools(self) -> None:
-        """Hold the running policy against the tools as they are now, whatever state the files are in."""
+        """Check the running policy against the tools as they are now, whatever state the files are in."""
         snapshot, toolbox = self._snapshots.current, self._services.toolbox
         catalog = self._catalog.with_tools(toolbox.tools, toolbox.unlisted())
         if (catalog.tools, catalog.unlisted) == (self._catalog.tools, self._catalog.unlisted):
@@ -148,7 +151,10 @@ class Watcher:
         return replace(snapshot, review=with_price_faults(review, snapshot.config).passed())
 
     def _sound_parts(self, settled: tuple[Stamp, Stamp]) -> Snapshot:
-        """Other people own the other file. Their slip must not keep a revoked key or an old rule in force."""
+        """What can be applied of a refused edit: `auth`, and the policy, where each is sound by itself.
+
+        The files have different owners. A slip in one must not keep a revoked key or an old rule in force.
+        """
         snapshot, auth = self._snapshots.current, self._config.settings.auth
         if self._config.document.stamp == settled[0] and auth != snapshot.settings.auth:
             config = replace(snapshot.config, settings=snapshot.settings.model_copy(update={"auth": auth}))
@@ -211,7 +217,7 @@ class Watcher:
         log.error("The files were refused for these faults, and policy %s is running:\n%s", version, why)
 
     async def _read_history(self) -> History:
-        """With it, a start can tell a tool that is down or was renamed from a slip, as a reload can."""
+        """The tools that the sources had, so that a tool which is down or renamed is not taken for a typo."""
         with suppress(StoreUnavailable):
             [document] = await self._services.store.read(_NO_USER, [_HISTORY])
             self._has_read_history = True

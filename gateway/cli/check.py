@@ -1,9 +1,11 @@
 """`gateway check`: every fault of both files at once, and the policy's tests."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import replace
+
+from pydantic import SecretStr
 
 from gateway.auth.authenticator import Authenticator
 from gateway.backends.connections import Connections
@@ -11,6 +13,7 @@ from gateway.backends.router import Router
 from gateway.cli.options import add_config, add_policy_options
 from gateway.cli.sources import survey
 from gateway.config.load import BrokenConfig, Config, load_config
+from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.errors import ConfigError, Fault, SettingError
 from gateway.policy.catalog import Catalog
@@ -38,7 +41,7 @@ def run(args: Namespace) -> int:
         faults += error.faults
         policy = policy or (error.policy if isinstance(error, BrokenConfig) else None)
     if config:
-        faults += _setting_faults(config)
+        faults += _setting_faults(config, offline=args.offline)
         with _gathering(faults):
             found = survey(config, offline=args.offline)
             warnings += found.warnings
@@ -56,32 +59,38 @@ def run(args: Namespace) -> int:
     for line in sorted({*faults, *mismatches, *marked}):
         print(line)
     if faults or not review:
-        print(f"{_count(len({*faults, *mismatches}), 'fault')}.")
+        print(f"{_count({*faults, *mismatches}, 'fault')}.")
         return 1
     if mismatches:
-        counts = (
-            _count(len(mismatches), "mismatch", "mismatches"),
-            _count(len(review.clearance.withheld), "tool"),
+        print(
+            f"{_count(mismatches, 'mismatch', 'mismatches')} with remote sources. "
+            f"The policy would run, with {_count(review.clearance.withheld, 'tool')} withheld."
         )
-        print(f"{counts[0]} with remote sources. The policy would run, with {counts[1]} withheld.")
         return 1
     if review.untested:
         print(f"No test reaches: {', '.join(review.untested)}")
     if args.strict and (warnings or review.untested):
-        counts = _count(len(set(warnings)), "warning"), _count(len(review.untested), "untested rule")
-        print(f"--strict fails on {counts[0]} and {counts[1]}.")
+        untested = _count(review.untested, "untested rule")
+        print(f"--strict fails on {_count(set(warnings), 'warning')} and {untested}.")
         return 1
     _summarize(review.policy)
     return 0
 
 
-def _setting_faults(config: Config) -> Iterator[Fault]:
-    settings = config.settings
+def _setting_faults(config: Config, *, offline: bool) -> Iterator[Fault]:
+    settings = _with_api_keys(config.settings) if offline else config.settings
     for make in (lambda: Authenticator(settings.auth, Clock()), lambda: Router(settings, Connections())):
         try:
             make()
         except SettingError as error:
             yield config.fault(error)
+
+
+def _with_api_keys(settings: Settings) -> Settings:
+    """So that a provider's usual variable need not be set either."""
+    stand_in = {"api_key": SecretStr("not-set")}
+    models = {name: model.model_copy(update=stand_in) for name, model in settings.models.items()}
+    return settings.model_copy(update={"models": models})
 
 
 @contextmanager
@@ -93,13 +102,13 @@ def _gathering(faults: list[Fault]) -> Iterator[None]:
 
 
 def _summarize(policy: Policy) -> None:
-    sizes = (
-        _count(len(policy.roles), "role"),
-        _count(len(policy.rules), "rule"),
-        _count(len(policy.tests), "test"),
+    roles, rules, tests = (
+        _count(policy.roles, "role"),
+        _count(policy.rules, "rule"),
+        _count(policy.tests, "test"),
     )
-    print(f"OK: policy {policy.version}, with {sizes[0]}, {sizes[1]} and {sizes[2]}.")
+    print(f"OK: policy {policy.version}, with {roles}, {rules} and {tests}.")
 
 
-def _count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number} {noun if number == 1 else plural or f'{noun}s'}"
+def _count(items: Sized, noun: str, plural: str = "") -> str:
+    return f"{len(items)} {noun if len(items) == 1 else plural or f'{noun}s'}"

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from gateway.cli.options import port, text
 from gateway.cli.serve import address, listen, serve
+from gateway.config.faults import complaint
 from gateway.config.models import ModelSettings
 from gateway.core.records import CallRecord
 from gateway.core.text import printable
@@ -68,13 +69,11 @@ def run(args: Namespace) -> int:
     try:
         ModelSettings(url=url, model=args.model)
     except ValidationError as error:
-        sys.exit(
-            "\n".join(f"--{e['loc'][0]} {e['msg'].removeprefix('Value error, ')}" for e in error.errors())
-        )
+        sys.exit("\n".join(f"--{found['loc'][0]} {complaint(found)}" for found in error.errors()))
     model = args.model or SCRIPTED
     described = f"the model {model} at {url}" if url else "a scripted model in place of a real one"
     configure_logging()
-    for name in "gateway.calls", "gateway.seals":  # `show` says more.
+    for name in "gateway.calls", "gateway.seals":  # `show` prints each call instead.
         logging.getLogger(name).setLevel(logging.WARNING)
     with listen("127.0.0.1", args.port) as listener, bookstore(model, url) as gateway:
         gateway.on_call(show)

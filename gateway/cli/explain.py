@@ -65,9 +65,8 @@ def _explain(args: Namespace) -> None:
     if args.tool is None:
         _print_access(review, {", ".join(user.roles) or user.id: user.roles})
         return
-    if not (
-        tool := args.tool if args.client else tools.get(found.catalog.tool_names.get(args.tool, args.tool))
-    ):
+    tool = args.tool if args.client else tools.get(found.catalog.tool_names.get(args.tool, args.tool))
+    if not tool:
         raise Mistake(f'there is no tool "{args.tool}"{suggestion(args.tool, tools)}')
     now = Clock().now() if args.now is None else args.now
     if not 0 <= now < LATEST.timestamp():

@@ -27,9 +27,9 @@ def run(args: Namespace) -> int:
         return 0
     key, sha256 = new_key()
     starter = files("gateway.cli") / "starter"
-    texts = {args.directory / name: (starter / name).read_text().replace("HASH", sha256) for name in _FILES}
+    texts = {args.directory / name: (starter / name).read_text() for name in _FILES}
     path = args.directory / "gateway.yaml"
-    texts[path] = texts[path].replace("A_NEW_SECRET_KEY", secrets.token_urlsafe(32))
+    texts[path] = texts[path].replace("HASH", sha256).replace("A_NEW_SECRET_KEY", secrets.token_urlsafe(32))
     texts |= schemas
     if taken := [each for each in texts if each.exists() or each.is_symlink()]:
         raise ConfigError(Fault(str(each), 0, 0, "exists already; name another directory") for each in taken)

@@ -7,6 +7,7 @@ from collections import Counter
 from pydantic import ValidationError
 
 from gateway.cli.options import add_config
+from gateway.config.faults import complaint
 from gateway.config.load import Config, load_config
 from gateway.config.store import StoreSettings
 from gateway.core.clock import Clock
@@ -47,4 +48,4 @@ def _store(url: str) -> StoreSettings:
     try:
         return StoreSettings.model_validate(url)
     except ValidationError as error:  # Argparse would repeat the URL, and a password with it.
-        raise ArgumentTypeError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        raise ArgumentTypeError(complaint(error.errors()[0])) from None

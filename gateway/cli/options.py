@@ -7,6 +7,7 @@ from datetime import UTC, date, datetime
 from pathlib import Path
 
 from gateway.config.values import parse_duration
+from gateway.core.text import comma_separated
 
 
 def add_config(parser: ArgumentParser) -> None:
@@ -45,8 +46,7 @@ def text(word: str) -> str:
 
 
 def names(words: str) -> tuple[str, ...]:
-    """Only commas divide them, since a provider's group may have a space in its name."""
-    return tuple(filter(None, map(str.strip, text(words).split(","))))
+    return comma_separated(text(words))
 
 
 def count(word: str) -> int:

@@ -31,7 +31,7 @@ def run(args: Namespace) -> int:
     config = load_config(args.config)
     catalog = survey(config, offline=args.offline).catalog
     running = review_policy(read_policy(config, config.settings.policy), config, catalog)
-    if running.faults:  # If even it names tools that are not there, the application passes them in code.
+    if running.faults:  # The running policy names unknown tools, so the application passes them in code.
         catalog = Catalog.unknown(config.settings, catalog.tools)
     policy = review_policy(read_policy(config, args.policy), config, catalog).sound()
     replay = Replay(policy, running.policy, config.settings)
@@ -68,9 +68,10 @@ async def _age(store: Store, now: float) -> float:
     young, old = 0.0, now
     while old - young > 1:
         middle = (young + old) / 2
-        young, old = (
-            (middle, old) if await store.search(Search(until=now - middle, limit=1)) else (young, middle)
-        )
+        if await store.search(Search(until=now - middle, limit=1)):
+            young = middle
+        else:
+            old = middle
     return old
 
 

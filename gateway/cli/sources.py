@@ -18,9 +18,9 @@ from gateway.tools.toolbox import Toolbox
 class Survey:
     catalog: Catalog
     missing: list[Fault]
-    """A warning for each source whose tools are not among them."""
+    """A warning for each source whose tools are not in the catalog."""
     warnings: list[Fault]
-    """About the settings of the others."""
+    """About the settings of the other sources."""
 
 
 def survey(config: Config, *, offline: bool) -> Survey:
@@ -45,7 +45,7 @@ def survey(config: Config, *, offline: bool) -> Survey:
 
 @contextmanager
 def _quiet(log: logging.Logger) -> Iterator[None]:
-    """The survey says what the log would, with the line."""
+    """Hides its warnings, which the survey gives with their lines in the file."""
     level = log.level
     log.setLevel(logging.ERROR)
     try:

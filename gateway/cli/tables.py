@@ -1,4 +1,4 @@
-"""Tables for a terminal, which a model's text must not steer."""
+"""Tables for a terminal. Control characters are spelled out, since a model wrote some of the text."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime

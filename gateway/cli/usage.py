@@ -63,6 +63,7 @@ async def _read(args: Namespace) -> list[Usage]:
 
 
 def _date(at: float) -> str:
+    """An option can name a time that `datetime` cannot hold."""
     return datetime.fromtimestamp(min(max(at, 0), 2**37), UTC).date().isoformat()
 
 

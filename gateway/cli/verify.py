@@ -1,4 +1,4 @@
-"""`gateway verify`: hold the ledger against its seals."""
+"""`gateway verify`: check the ledger against its seals."""
 
 import asyncio
 import re

@@ -28,8 +28,6 @@ _MESSAGES = {
     "int_from_float": "should be a whole number",
     "float_parsing": "should be a number",
     "timezone_aware": "should have a time zone, as in 2030-01-31T09:00:00Z",
-    "too_short": "should not be empty",
-    "string_too_short": "should not be empty",
 }
 _MOST_FAULTS = 20_000
 _LONGEST_SHOWN = 60
@@ -39,7 +37,7 @@ _OF_SECRETS = ("headers", "env", "params")
 def faults_of(
     error: ValidationError, model: type[BaseModel], document: Document, may_show: Callable[[KeyPath], bool]
 ) -> list[Fault]:
-    """A value is quoted as the file has it, so never from the environment, and only where `may_show`."""
+    """A wrong value is quoted only where `may_show`, and then from the file, with no variable filled in."""
     if error.error_count() > _MOST_FAULTS:
         message = f"has {error.error_count():,} faults, too many to list; check a short part of it first"
         raise ConfigError([Fault(document.name, 0, 0, message)])
@@ -54,8 +52,17 @@ def faults_of(
     ]
 
 
+def complaint(found: ErrorDetails) -> str:
+    """What is wrong with a value, in words that follow its name and do not repeat it."""
+    context = found.get("ctx", {})
+    if shortest := context.get("min_length"):
+        return "should not be empty" if shortest == 1 else f"should have at least {shortest} characters"
+    said = re.sub(r"^(Input|String|Value) ", "", found["msg"]).replace("'", '"')
+    return _MESSAGES.get(found["type"], str(context.get("error", said)))
+
+
 def dotted(path: KeyPath) -> str:
-    """It ends at a section of secrets, where a slip such as `{TOKEN=…}` puts one into a key."""
+    """Such as `auth.keys[0]`. A key among secrets is left out, as a slip like `{TOKEN=…}` puts one there."""
     for end in range(3, len(path)):
         if path[end - 1] in _OF_SECRETS:
             return f"an entry of {dotted(path[:end])}"
@@ -71,8 +78,7 @@ def _fault(
     if found["type"] == "extra_forbidden":
         message = _unknown_key(str(found["loc"][-1]), _keys(model, found["loc"][:-1]))
         return document.fault(path, f"{dotted(path[:-1])} {message}", at_key=True)
-    said = re.sub(r"^(Value error,|Input|String|Value) ", "", found["msg"]).replace("'", '"')
-    message = _MESSAGES.get(found["type"], str(found.get("ctx", {}).get("error", said)))
+    message = complaint(found)
     if not message.startswith("should"):
         return document.fault(path, f"{dotted(path)}: {message}")
     if value is None:
@@ -94,6 +100,7 @@ def _unknown_key(key: str, known: list[str]) -> str:
 
 
 def _meant(found: ErrorDetails, model: type[BaseModel]) -> str | None:
+    """The key that an unknown one is a misspelling of."""
     if found["type"] != "extra_forbidden":
         return None
     return nearest(str(found["loc"][-1]), _keys(model, found["loc"][:-1]))

@@ -39,7 +39,7 @@ class Config:
             raise ConfigError([self.fault(error)]) from None
 
     def name_of(self, path: Path) -> str:
-        """A file that the settings name, in the terms in which this one was named: often relative."""
+        """How messages name a file that the settings name: relative, if the config's own path is."""
         base = self.path.absolute().parent
         return str(self.path.parent / path.relative_to(base) if path.is_relative_to(base) else path)
 
@@ -53,7 +53,7 @@ class BrokenConfig(ConfigError):
 
 
 def load_config(path: Path | str, *, stand_ins: bool = False) -> Config:
-    """Raises `ConfigError`, with every fault. `stand_ins` are for a check, where secrets are not set."""
+    """Raises `ConfigError`, with every fault. With `stand_ins`, a variable need not be set."""
     path = Path(path)
     document = read_yaml(path)
     faults = list(document.faults)
@@ -75,11 +75,18 @@ def _never_secret(path: KeyPath) -> bool:
     return bool(path) and (path[0] in _OPEN_SECTIONS or (len(path) > 2 and path[-1] in _OPEN_KEYS))
 
 
-def _stand_in(name: str, path: KeyPath) -> str:
-    """Something that fits where a secret or an address goes. Later in a value, "1" fits a host or a port."""
+def _stand_in(name: str, path: KeyPath, document: Document) -> str:
+    """A valid value for a secret or an address whose variable is not set."""
     key = str(path[-1]) if path else ""
-    if tuple(path) in (("store",), ("store", "url")):
-        return "rediss://not-set.invalid"
+    match path:
+        case ("store", "url") if "redis" in document.value["store"]:
+            return "postgresql://not-set.invalid"
+        case ("store",) | ("store", "url") | ("store", "redis") | ("store", "redis", "url"):
+            return "rediss://not-set.invalid"
+        case ("store", *_) if "sentinels" in path:
+            return "not-set.invalid"
+        case ("telemetry", "trace_url"):
+            return "https://not-set.invalid/{trace_id}"
     if key.endswith("url") or key in ("issuer", "mcp", "openapi"):
         return "https://not-set.invalid"
     return sha256(name.encode()).hexdigest()
@@ -101,8 +108,8 @@ def _expanded(value: Any, path: KeyPath, stand_ins: bool, document: Document, fa
             return os.environ[name]
         if not stand_ins:
             complain(f"the environment variable {name} is not set; set it, or write ${{{name}:-default}}")
-        # Even after a complaint, so that no second fault follows from it.
-        return _stand_in(name, path) if match.start() == 0 else "1"
+        # Also after a complaint, so that no second fault follows. Within a value, "1" fits a host or a port.
+        return _stand_in(name, path, document) if match.start() == 0 else "1"
 
     def complain(problem: str) -> None:
         faults.append(document.fault(path, f"{dotted(path)}: {problem}"))

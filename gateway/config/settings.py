@@ -1,19 +1,20 @@
-"""The top level of `gateway.yaml`, with the sections that steer the turn."""
+"""The top level of `gateway.yaml`, and its short sections."""
 
+import re
 from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveInt, SecretStr, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, SecretStr, ValidationInfo, field_validator
 
 from gateway.config.auth import AuthSettings
-from gateway.config.console import ConsoleSettings, PublicUrl
 from gateway.config.models import ModelSettings
 from gateway.config.sources import SourceSettings
 from gateway.config.store import RetentionSettings, StoreSettings
-from gateway.config.telemetry import TelemetrySettings
 from gateway.config.values import Duration, FilePath, Names, Section, Size
 from gateway.config.webhook import WebhookSettings
 from gateway.core.nearest import suggestion
-from gateway.core.units import KIB, MIB
+from gateway.core.units import HOUR, KIB, MIB
 
 
 class LoopSettings(Section):
@@ -45,6 +46,37 @@ class LimitSettings(Section):
     backend_silence: Duration = Field(300.0, description="How long a backend may send nothing.")
     client_stall: Duration = Field(30.0, description="How long a client may stop reading or sending.")
     shutdown_grace: Duration = Field(30.0, description="How long writes and streams get after SIGTERM.")
+
+
+class TelemetrySettings(Section):
+    results: bool = Field(False, description="Whether a tool's masked result goes onto its span.")
+    prompts: bool = Field(False, description="Whether a round's masked messages go onto its span.")
+    ledger: bool = Field(False, description="Whether each event of the ledger goes out as an OTLP log.")
+    trace_url: str | None = Field(None, description="The console's link to a trace, with {trace_id} in it.")
+
+    @field_validator("trace_url")
+    @classmethod
+    def _leads_to_one_trace(cls, url: str | None) -> str | None:
+        if url is not None and (urlsplit(url).scheme not in ("http", "https") or "{trace_id}" not in url):
+            raise ValueError("should be a URL such as http://localhost:16686/trace/{trace_id}")
+        return url
+
+    def link(self, trace_id: str) -> str | None:
+        return self.trace_url and self.trace_url.replace("{trace_id}", trace_id)
+
+
+class ConsoleSettings(Section):
+    enabled: bool = Field(True, description="Whether /console is served.")
+    session: Duration = Field(8 * HOUR, description="How long a sign-in lasts.")
+
+
+def _base_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%/-]*)?", url, re.ASCII):
+        raise ValueError("should be the gateway's address without a query, such as https://ai.example.com")
+    return url.rstrip("/")
+
+
+PublicUrl = Annotated[str, AfterValidator(_base_url)]
 
 
 class Settings(Section):

@@ -108,20 +108,18 @@ class OAuthSettings(Section):
     def _is_one_grant(self) -> Self:
         if self.per_user and self.exchange:
             raise ValueError("should have either per_user or exchange")
-        needed, foreign = (
-            ["token_url", "client_id", "client_secret"],
-            ["authorize_url", "revoke_url", "list_as"],
-        )
-        if self.exchange:
-            foreign = ["authorize_url"]
-        if self.per_user:
-            by_hand = ["authorize_url", "token_url"] if self.authorize_url or self.token_url else []
-            needed, foreign = [*by_hand, "client_id"] if by_hand or self.client_secret else [], []
-            if taken := _OF_THE_CODE_FLOW.intersection(self.params):
-                raise ValueError(f"cannot have {min(taken)} under params, since the gateway sets it")
+        if not self.per_user:
+            needed = ["token_url", "client_id", "client_secret"]
+            unusable = ["authorize_url"] if self.exchange else ["authorize_url", "revoke_url", "list_as"]
+        elif taken := _OF_THE_CODE_FLOW.intersection(self.params):
+            raise ValueError(f"cannot have {min(taken)} under params, since the gateway sets it")
+        elif self.authorize_url or self.token_url:
+            needed, unusable = ["authorize_url", "token_url", "client_id"], []
+        else:  # An MCP server names its endpoints, and the gateway can register itself there.
+            needed, unusable = ["client_id"] if self.client_secret else [], []
         if missing := [key for key in needed if getattr(self, key) is None]:
             raise ValueError(f"should have {' and '.join(missing)}")
-        if extra := [key for key in foreign if getattr(self, key) is not None]:
+        if extra := [key for key in unusable if getattr(self, key) is not None]:
             raise ValueError(f"cannot have {extra[0]} without `per_user: true`")
         return self
 

@@ -53,9 +53,10 @@ async def show(page: Page) -> Response:
 
 async def show_one(page: Page) -> Response:
     search = Search(id=page.query.get("id", ""), user=_only(await page.context()))
-    for entry in await page.services.store.search(search):
-        return await page.render("call.html", entry=entry, ran=RAN, link=page.settings.telemetry.link)
-    raise NotFound("The ledger has no such call that you may see.", code="call_not_found")
+    found = await page.services.store.search(search)
+    if not found:
+        raise NotFound("The ledger has no such call that you may see.", code="call_not_found")
+    return await page.render("call.html", entry=found[0], ran=RAN, link=page.settings.telemetry.link)
 
 
 async def export(page: Page) -> Response:

@@ -1,7 +1,6 @@
 """The Connections page: the user's own accounts at the sources of tools."""
 
 import logging
-import time
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -50,7 +49,7 @@ class Row:
 
 
 async def show(page: Page, problem: str = "") -> Response:
-    """`id` names the calls that the link is about."""
+    """A link in a chat has the ids of the calls that wait for an account, in `id`."""
     context = await page.context()
     user, approvals, ids = context.caller.user, page.services.approvals, page.query.get("id", "").split()
     calls = []
@@ -68,7 +67,7 @@ async def show(page: Page, problem: str = "") -> Response:
         foreign=foreign,
         gone_on=[held for held in calls if not held.approval.connecting],
         tone="bad" if problem else tone,
-        news=problem or (news.format(source=source) if source in _all(page) else ""),
+        news=problem or (news.format(source=source) if source in _sources(page) else ""),
     )
 
 
@@ -77,7 +76,7 @@ async def change(page: Page) -> Response:
     user = context.caller.user.id
     if "disconnect" in form:
         accounts = _named(page, form["disconnect"])
-        return go_to(_telling(accounts, "revoked" if await accounts.disconnect(user) else "deleted"))
+        return go_to(_news_address(accounts, "revoked" if await accounts.disconnect(user) else "deleted"))
     accounts = _named(page, form.get("connect", ""))
     if not any(row.source == accounts.name and row.can_connect for row in await _rows(page, context)):
         raise _no_such_source()
@@ -91,7 +90,7 @@ async def change(page: Page) -> Response:
         except ServiceFailed as error:
             log.warning("Nobody can connect to the source %r: %s.", accounts.name, error)
             return await show(page, f"{accounts.name} cannot be connected now: {error}.")
-    # The console's pages may send no form to another site, and to a browser that includes a redirect.
+    # A redirect would be blocked: the pages' `form-action 'self'` also covers where a form's answer leads.
     response = await page.render("connecting.html", source=accounts.name, address=address)
     response.headers["refresh"] = f"0; url={quote(address, safe='%/:?&=+[]')}"
     return response
@@ -100,7 +99,7 @@ async def change(page: Page) -> Response:
 async def from_provider(page: Page) -> Response:
     """Each source has an address of its own, so that no OAuth server can get the code of another."""
     address = "connections"
-    with suppress(GatewayError):  # No page can be shown from here, since its links are relative.
+    with suppress(GatewayError):  # An error page here would be a folder too deep for its relative links.
         accounts = _named(page, page.request.path_params["source"])
         context = await page.context()
         address = await _finish(page, context, accounts, accounts.finish(context.caller.user.id, page.query))
@@ -110,7 +109,7 @@ async def from_provider(page: Page) -> Response:
 async def after_sign_in(page: Page, caller: Caller, access_token: str, wanted: str) -> str:
     """Where single sign-on leads. If it was begun to get a token to exchange, that is done first."""
     name, _, query = wanted.partition("?")
-    accounts = _all(page).get(dict(parse_qsl(query)).get("exchange", ""))
+    accounts = _sources(page).get(dict(parse_qsl(query)).get("exchange", ""))
     if name != "connections" or not (accounts and accounts.exchanges):
         return wanted
     context = RequestContext(caller, page.services.snapshots.current, page.record)
@@ -124,20 +123,13 @@ async def _finish(
     """Let the calls that waited go on, and return the address that says how it went."""
     try:
         if (news := await connecting) != "connected":
-            return _telling(accounts, news)
+            return _news_address(accounts, news)
     except ServiceFailed as error:
         log.warning("A user could not connect to the source %r: %s.", accounts.name, error)
-        return _telling(accounts, "failed")
-    services, record = page.services, context.record
-    record.route, record.status = "/console/connections", 303
-    try:
-        with context.waiting():
-            freed = await services.approvals.connected(context, accounts.name)
-    finally:
-        services.executor.release(context)
-        record.ended = time.time()
-        services.telemetry.request(record)
-    return _telling(accounts, news, freed[:_MOST_CALLS])
+        return _news_address(accounts, "failed")
+    with page.running_calls(context, "/console/connections", 303):
+        freed = await page.services.approvals.connected(context, accounts.name)
+    return _news_address(accounts, news, freed[:_MOST_CALLS])
 
 
 async def _rows(page: Page, context: RequestContext) -> list[Row]:
@@ -148,7 +140,7 @@ async def _rows(page: Page, context: RequestContext) -> list[Row]:
 
     waiting = (await page.services.approvals.waiting(user, _MOST_CALLS, chosen=waits)).held
     rows = []
-    for name, accounts in _all(page).items():
+    for name, accounts in _sources(page).items():
         since = await accounts.connected_since(user.id)
         calls = [held for held in waiting if (ask := held.approval.connecting) and ask.connect == name]
         permitted = bool(calls) or _has_tools(context, accounts)  # A rule's lookup needs no role.
@@ -164,12 +156,12 @@ def _has_tools(context: RequestContext, accounts: "Accounts") -> bool:
     return any(context.may_use(tool.name) for tool in tools) if tools else bool(context.grant.roles)
 
 
-def _all(page: Page) -> Mapping[str, "Accounts"]:
+def _sources(page: Page) -> Mapping[str, "Accounts"]:
     return cast("Mapping[str, Accounts]", page.services.toolbox.connectors)
 
 
 def _named(page: Page, source: str) -> "Accounts":
-    if accounts := _all(page).get(source):
+    if accounts := _sources(page).get(source):
         return accounts
     raise _no_such_source()
 
@@ -178,6 +170,6 @@ def _no_such_source() -> NotFound:
     return NotFound("You have no such source to connect.", code="unknown_source")
 
 
-def _telling(accounts: "Accounts", news: str, approvals: list[str] | None = None) -> str:
+def _news_address(accounts: "Accounts", news: str, approvals: list[str] | None = None) -> str:
     about = {"id": " ".join(approvals)} if approvals else {}
     return "connections?" + urlencode({"source": accounts.name, "news": news} | about)

@@ -1,6 +1,5 @@
 """The inbox: what waits for me, and my answers."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 from gateway.calls.approvals import Answer, Held
 from gateway.console.page import Page, go_to
 from gateway.core.decision import Via
-from gateway.core.errors import BadRequest, GatewayError, NotFound
+from gateway.core.errors import BadRequest, NotFound
 from gateway.core.json import as_text, digest
 from gateway.core.records import Outcome
 from gateway.core.text import cut
@@ -31,14 +30,15 @@ class Card:
     held: Held
     own: bool
     ways: frozenset[Via]
-    """Those in which they can answer it now."""
+    """The ways in which they can answer it now."""
     left: int
+    """Seconds until it expires."""
     error: str
     """Why it did not end well. Only the asker sees what a call returned."""
 
     @property
     def revision(self) -> str:
-        """Changes whenever the card does, so that an open page is sent only those."""
+        """Changes whenever the card does, so that an open page is sent only the cards that changed."""
         approval = self.held.approval
         answers = [answer.counts for answer in approval.answers]
         return digest([approval.summary, approval.status, self.held.outcome, answers, sorted(self.ways)])[:8]
@@ -88,7 +88,9 @@ async def answer(page: Page) -> Response:
         (approval_id,), form["answer"] != "reject", form.get("reason", "").strip(), form["answer"] == "always"
     )
     try:
-        card, uncounted = _card(page, context, await _decide(page, context, given)), False
+        with page.running_calls(context, "/console/approval", 200 if page.wants_json else 303):
+            held = await page.services.approvals.decide(context, given, "console")
+        card, uncounted = _card(page, context, held), False
     except NotFound:  # If they may see the call at all, they should see what became of it.
         card, uncounted = await _read(page, context, approval_id), True
     if page.wants_json:
@@ -97,22 +99,6 @@ async def answer(page: Page) -> Response:
     if uncounted:
         return await page.render("approval.html", 409, item=card, uncounted=True)
     return go_to(f"approval?id={approval_id}")
-
-
-async def _decide(page: Page, context: RequestContext, answer: Answer) -> Held:
-    """Of the console's pages, only an answer is worth a span."""
-    services, record = page.services, context.record
-    record.route, record.status = "/console/approval", 200 if page.wants_json else 303
-    try:
-        with context.waiting():
-            return await services.approvals.decide(context, answer, "console")
-    except GatewayError as error:
-        record.status, record.error_type = error.status, error.code
-        raise
-    finally:
-        services.executor.release(context)
-        record.ended = time.time()
-        services.telemetry.request(record)
 
 
 async def _listed(page: Page, context: RequestContext) -> tuple[list[Card], str | None]:

@@ -1,6 +1,9 @@
 """One request for a page."""
 
 import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import parse_qsl, urlsplit
 
 from jinja2 import Environment
@@ -11,7 +14,7 @@ from starlette.types import Send
 from gateway.api.endpoint import begin
 from gateway.api.http import read_body
 from gateway.console.sessions import signed_in, viewer_of
-from gateway.core.errors import BadRequest, TooLarge
+from gateway.core.errors import BadRequest, GatewayError, TooLarge
 from gateway.core.units import MIB
 from gateway.runtime.context import RequestContext
 from gateway.turn.services import Services
@@ -50,6 +53,22 @@ class Page:
         self.record.user = caller.user
         self._frame |= {"user": caller.user, "viewer": viewer_of(caller.user), "audit": context.grant.audit}
         return context
+
+    @contextmanager
+    def running_calls(self, context: RequestContext, route: str, status: int) -> Iterator[None]:
+        """Around work that lets held calls run. Only such a request for a page gets a span."""
+        record = self.record
+        record.route, record.status = route, status
+        try:
+            with context.waiting():
+                yield
+        except GatewayError as error:
+            record.status, record.error_type = error.status, error.code
+            raise
+        finally:
+            self.services.executor.release(context)
+            record.ended = time.time()
+            self.services.telemetry.request(record)
 
     async def form(self) -> dict[str, str]:
         limits = self.settings.limits.model_copy(update={"request_size": MIB})

@@ -38,7 +38,7 @@ async def signed_in(services: Services, request: HTTPConnection) -> Caller:
 
 
 def viewer_of(user: User) -> str:
-    """Stands for the user in an address, which proxies may log."""
+    """Stands for the user's id in a URL, since proxies log URLs."""
     return digest(user.id)[:16]
 
 

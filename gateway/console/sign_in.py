@@ -50,7 +50,7 @@ async def to_provider(page: Page) -> Response:
 async def from_provider(page: Page) -> Response:
     secret, _, wanted = page.request.cookies.get(_ATTEMPT, "").partition(":")
     try:
-        # Anyone can work out the state of an empty secret, and nobody that of a new one.
+        # Without the cookie no state may match. That of an empty secret could be worked out by anyone.
         login = _login(page, secret or secrets.token_urlsafe(32))
         caller, access_token = await login.finish(page.query.get("state", ""), page.query.get("code", ""))
         response = await _enter(page, caller, await after_sign_in(page, caller, access_token, wanted))

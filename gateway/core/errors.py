@@ -114,7 +114,7 @@ def error_type(error: BaseException) -> str:
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
-    """Of an error that is dealt with. With a frame that names it, it would keep a request in memory."""
+    """For an error that is dealt with. It and its frames form a cycle, which keeps the request in memory."""
     while error:
         error.__traceback__, error = None, error.__context__
 

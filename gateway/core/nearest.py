@@ -1,4 +1,4 @@
-"""The end of a message about a name that does not exist."""
+"""Suggests what a name that does not exist was meant to be."""
 
 from collections.abc import Collection
 from difflib import get_close_matches

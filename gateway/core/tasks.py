@@ -44,7 +44,7 @@ class Tasks:
             await asyncio.wait(self._running, timeout=left)
         for task in self._running:
             task.cancel()
-        if self._running:  # Not without end: a tool may swallow its cancellation.
+        if self._running:  # Only briefly, since a tool may swallow its cancellation.
             await asyncio.wait(self._running, timeout=1)
 
     def _ended(self, task: asyncio.Task[Any]) -> None:

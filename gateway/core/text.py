@@ -1,4 +1,4 @@
-"""Makes text that somebody else wrote fit to keep and to show."""
+"""Text that somebody else wrote: how it is read, kept and shown."""
 
 import json
 
@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+
+
+def comma_separated(text: str) -> tuple[str, ...]:
+    """Only commas divide the names, since a provider's group may have a space in its own."""
+    return tuple(filter(None, map(str.strip, text.split(","))))
 
 
 def cut(text: str, limit: int) -> str:

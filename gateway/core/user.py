@@ -22,12 +22,12 @@ class Caller(Struct, frozen=True):
     conversation: str = ""
     """The value of a front end's conversation header."""
     end_user: str = ""
-    """A digest of what the body says of the person behind a shared key. It narrows, and gives no right."""
+    """A digest of the body's `user` field or its like. It keeps conversations apart, and gives no right."""
     side_task: bool = False
     """A front end's own request, such as a title. It gets no tools and answers no question."""
     answers_on_last_line: bool = False
     key_roles: tuple[str, ...] = ()
-    """All the roles that their key had, to tell later which it has gained."""
+    """All the roles that their key had at the time, so that a role which it gains later can be told apart."""
     roles_as_of: float | None = None
     """When an issuer or a front end stated the roles. None if they come from the config."""
 

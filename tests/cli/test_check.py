@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from tests.support import wiki
-from tests.support.policies import SETTINGS, Files, command
+from tests.support.policies import SETTINGS, Files, command, with_rules
 
 AS_TYPED = """\
 version: "1"
@@ -132,3 +132,10 @@ def test_a_mismatch_with_a_remote_source_says_what_it_would_cost(tmp_path, check
     assert 'did you mean "limit"? (withheld: search_pages)' in output
     assert "it is text, not a number (withheld: grow)" in output
     assert output.endswith("2 mismatches with remote sources. The policy would run, with 2 tools withheld.\n")
+
+
+def test_offline_a_providers_key_need_not_be_set(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("GROQ_API_KEY", raising=False)
+    files = Files(tmp_path, with_rules(), SETTINGS.replace('url: "http://127.0.0.1:9/v1"', "provider: groq"))
+    assert "GROQ_API_KEY" in command(capsys, "check", files.config)[1]
+    assert command(capsys, "check", "--offline", files.config)[0] == 0

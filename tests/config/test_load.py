@@ -80,6 +80,12 @@ def test_no_fault_shows_a_secret(faults, slip, secret):
     assert "hunter2" not in "".join(faults(slip % secret, SECRET=SECRET))
 
 
+def test_a_short_secret_key_is_told_its_least_length(faults):
+    assert faults(SETTINGS + f"secret_key: {SECRET}") == [
+        "8:13: secret_key should have at least 32 characters"
+    ]
+
+
 def test_a_value_from_the_environment_is_shown_by_its_name(faults):
     [fault] = faults(SETTINGS + "loop:\n  max_rounds: ${N}", N=SECRET)
     assert fault == '9:15: loop.max_rounds should be a whole number, not "${N}"'
@@ -103,6 +109,11 @@ def test_ten_thousand_keys_load(load):
         "store: redis://:${UNSET}@${UNSET}:${UNSET}/0",
         'store: {url: "${UNSET}", password: "${UNSET}"}',
         'webhook: {url: "${UNSET}", secret: "${UNSET}"}',
+        'store: {url: "${UNSET}", redis: "${UNSET}"}',
+        'store: {url: "${UNSET}", redis: {url: "${UNSET}", sentinels: "${UNSET}"}}',
+        'store: {url: "redis://main", sentinels: ["${UNSET}"]}',
+        'telemetry: {trace_url: "${UNSET}"}',
+        "secret_key: ${UNSET}",
         "public_url: ${UNSET}",
         '  wiki: {mcp: "${UNSET}/mcp", headers: {Authorization: "Bearer ${UNSET}"}}',
     ],

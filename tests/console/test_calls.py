@@ -32,6 +32,14 @@ def ask(gateway, model):
     return chat
 
 
+def test_a_rule_that_only_watched_is_named_once(start, shop, model):
+    watching = {"name": "on-trial", "tools": ["refund_order"], "then": "deny", "mode": "watch"}
+    gateway = start(policy=POLICY | {"rules": [OWN, watching]}, tools=shop.tools)
+    ask(gateway, model)
+    [held] = gateway.ledger()
+    assert words(visitor(gateway, "ada").get("/call", params={"id": held.id})).count("on-trial") == 1
+
+
 def test_a_calls_page_tells_who_answered_what_when_and_under_which_rules(gateway, model, tmp_path):
     chat, snapshots = ask(gateway, model), gateway.app.services.snapshots
     approval, first = chat.approval, snapshots.current.policy.version

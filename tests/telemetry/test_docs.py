@@ -6,7 +6,7 @@ import pytest
 import yaml
 from pydantic import ValidationError
 
-from gateway.config.telemetry import TelemetrySettings
+from gateway.config.settings import TelemetrySettings
 from gateway.core.records import ApprovalRecord, Outcome
 from gateway.telemetry import names
 from gateway.telemetry.logs import JsonFormatter, log_call
