@@ -49,12 +49,12 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     summary: str
     asks: tuple[Ask, ...]
-    """None are left if it waited only for a connection. The policy may then ask under the same id."""
+    """Empty once a wait for nothing but a connection is over. The policy may then ask under the same id."""
     asked_at: float
     policy_version: str = ""
     """Of the policy that asked. The call's own decision is that of the policy that judged it last."""
     answers: tuple[StoredAnswer, ...] = field(default=(), name="given")
-    """Oldest first. None is ever taken out."""
+    """Oldest first. They are only ever added, or marked as voided."""
     status: Status = "pending"
     closed_at: float | None = None
     repeats: str = ""

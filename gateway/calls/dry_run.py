@@ -23,7 +23,7 @@ from gateway.tools.arguments import read_arguments
 
 
 class Mistake(ValueError):
-    """In what the admin typed."""
+    """Something is wrong with what the admin typed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +45,10 @@ class DryRun:
         _require("lookup", [*self.lookups, *self.failing], lookup_names(policy))
         _require("label", self.conversation.labels, policy.labels.every)
         _require("rule", self.conversation.always, [rule.name for rule in policy.rules])
-        described, arguments = (
-            ToolFacts(tool, "", False, True) if isinstance(tool, str) else facts_of(tool),
-            {},
+        described = (
+            ToolFacts(tool, "", read_only=False, client=True) if isinstance(tool, str) else facts_of(tool)
         )
+        arguments = {}
         try:
             if isinstance(tool, str):
                 arguments = read_arguments(self.arguments, limits)

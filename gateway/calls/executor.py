@@ -51,7 +51,7 @@ _MANY_RECENT = 2000
 
 
 class Origin(Struct, frozen=True, kw_only=True):
-    """What a turn says of the round that its calls make. A call without a chat needs none of it."""
+    """What a turn knows about the round that its calls make. A call without a chat needs none of it."""
 
     round_id: str = ""
     """A round of this id can be stored only once."""
@@ -71,7 +71,7 @@ class _Chain(Struct, frozen=True):
 
     texts: Texts = Texts()
     rules: tuple[str, ...] = ()
-    """Those whose lookups led to the call. None of them may look anything up for it again."""
+    """The rules whose lookups led to this call. Another lookup by one of them would be a loop."""
 
 
 _NO_CHAT, _NO_CHAIN, _NOTHING_EARLIER = Origin(), _Chain(), Earlier()

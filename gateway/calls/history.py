@@ -65,7 +65,7 @@ class History:
             return policy.labels.every
 
     async def add_labels(self, context: RequestContext, labels: Iterable[str]) -> None:
-        """For a turn's conversation."""
+        """Store labels for the request's conversation."""
         keep = context.settings.retention.hidden_rounds
         await self._add("labels", context.caller, context.record.conversation, labels, keep)
 

@@ -150,11 +150,11 @@ class RecentCalls:
             until = known[-1].at - step
             if not (rows := known[first : bisect_left(known, until, key=_AT)]):
                 break
-            if await self._holds(replace(search, until=until), rows):
+            if await self._still_finds(replace(search, until=until), rows):
                 return rows, until
         return [], search.since
 
-    async def _holds(self, search: Search, rows: list[_Row]) -> bool:
+    async def _still_finds(self, search: Search, rows: list[_Row]) -> bool:
         """Whether the search would find these rows, told by counting.
 
         An entry can come late: a call is approved, a read is slow, or another replica is. And an outcome can

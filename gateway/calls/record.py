@@ -37,6 +37,7 @@ def kept(value: object, mask: Mask, secrets: set[str], limit: int) -> str:
 
 
 def secrets_of(call: RoundCall, mask: Mask) -> set[str]:
+    """The values that must not appear anywhere in the call's record."""
     return mask.secrets([call.arguments, *call.decision.lookups.values()]).union(call.secrets)
 
 
@@ -54,7 +55,7 @@ class Recorder:
             raise StoreUnavailable("calls cannot be recorded")
 
     def describe(self, round: Round, call: RoundCall, was: RoundCall | None = None) -> CallRecord:
-        """With the events since it `was` recorded, or else with all."""
+        """The call's record. It has the events since the state `was`, or all of them if there is none."""
         snapshot = self._snapshots.current
         mask, limit = snapshot.policy.mask, snapshot.settings.limits.result_kept
         secrets = secrets_of(call, mask)
@@ -121,7 +122,7 @@ class Recorder:
 
 
 def _deciding_rule(call: RoundCall) -> tuple[str, str]:
-    """With its policy's version. An approved call ran by the rule that asked, whatever was edited since."""
+    """The rule and its policy's version. An approved call ran by the rule that asked, despite later edits."""
     decision, approval = call.decision, call.approval
     if approval and approval.rules and decision.rule not in approval.rules and call.outcome in RAN:
         return approval.rules[0], approval.policy_version or decision.policy_version
@@ -129,7 +130,7 @@ def _deciding_rule(call: RoundCall) -> tuple[str, str]:
 
 
 def _typed_among(arguments: object, typed: dict[str, bool]) -> dict[str, bool]:
-    """A rule may also have asked about a masked value, or a lookup's."""
+    """Only the answers about texts that the record shows. Others may be about a secret or a lookup."""
     shown = encode(arguments)
     return {text: answer for text, answer in typed.items() if encode(text)[1:-1] in shown}
 

@@ -98,7 +98,7 @@ class RoundCall(Struct, frozen=True, kw_only=True, omit_defaults=True):
     secrets: tuple[str, ...] = ()
     """Values in the arguments that no key marks as secret: by their type, or from earlier in the turn."""
     generated: tuple[str, ...] = ()
-    """The arguments that a Python tool's own factory made, such as a UUID. They make no other call of it."""
+    """The arguments that a Python tool's own factory made, such as a UUID. `identity` ignores them."""
 
     @property
     def identity(self) -> str:
@@ -158,7 +158,7 @@ class Past(Struct, frozen=True, omit_defaults=True):
     labels: tuple[str, ...] = ()
     calls: tuple[PastCall, ...] = ()
     endless: bool = False
-    """It has no transcript, and so is only what its user did lately."""
+    """It has no transcript, as over MCP, so its user's recent calls stand for it."""
 
 
 class TurnPlace(Struct, frozen=True, omit_defaults=True):

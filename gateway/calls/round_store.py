@@ -68,7 +68,7 @@ NO_ATTACHMENTS = Attachments()
 
 
 class StoredRound:
-    """One holder's view of a round."""
+    """A round as one task last saw it. Others may have moved it on in the store since."""
 
     def __init__(self, rounds: "RoundStore", round: Round, version: str | None = None) -> None:
         self.round = round
@@ -113,7 +113,7 @@ class StoredRound:
         )
 
     async def refresh(self) -> None:
-        """See what others have done, and what time has."""
+        """Read the round again, and expire what is due."""
         async with self._lock:
             await self._reload()
         await self.expire()
@@ -138,7 +138,7 @@ class StoredRound:
         await self.update(lambda round: round.expire(self._store.now()))
 
     async def erase_results(self) -> None:
-        """From the stored round alone: the ledger keeps its own, masked copy."""
+        """Erase what tools returned from the stored round. The ledger keeps its own, masked copy."""
         async with self._lock:
             while not await self._commit(self.round.without_results(), [], ()):
                 pass

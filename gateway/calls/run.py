@@ -120,7 +120,7 @@ async def _wrapped(middleware: public.Middleware, inner: public.Next, call: publ
 
 
 def _without_hidden(shown: ToolResult, original: Any, hider: Hider) -> ToolResult:
-    """Nobody can search an image, so none is shown."""
+    """Images are left out, since they cannot be searched for what is hidden."""
     found = hider.found_in(original) | hider.found_in(shown.value) | hider.found_in(shown.text)
     return ToolResult(hider.hide(shown.value, found), hider.hide(shown.text, found))
 

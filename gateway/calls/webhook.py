@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from html import escape
 
 import aiohttp
 import msgspec
@@ -17,12 +18,12 @@ import standardwebhooks
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.calls import notices
 from gateway.config.webhook import WebhookSettings
 from gateway.core.errors import StoreUnavailable
-from gateway.core.json import as_text, encode
-from gateway.core.records import CallRecord, Outcome
+from gateway.core.json import JsonObject, as_text, encode
+from gateway.core.records import ApprovalRecord, CallRecord, Outcome
 from gateway.core.tasks import Tasks
+from gateway.core.text import printable
 from gateway.core.units import DAY
 from gateway.runtime.snapshot import Snapshots
 from gateway.store.base import ANY, Change, Document, Documents
@@ -36,10 +37,12 @@ _AT_ONCE = 8
 _DEADLINE = 10.0
 _LEASE = _DEADLINE + 5
 """For so long the others leave an event to the worker that has taken it."""
-_FIRST_PAUSE, _LONGEST_PAUSE, _PATIENCE = 0.5, 60.0, DAY
+_FIRST_PAUSE, _LONGEST_PAUSE, _GIVE_UP_AFTER = 0.5, 60.0, DAY
 _LOOK_EVERY = 1.0
 """For events that are due again, or that another worker has left."""
 _LAST_DELIVERIES = 5.0
+_SLACK_LONGEST = 3000
+_CUT = " … (cut)"
 
 
 class _Event(Struct, frozen=True):
@@ -58,7 +61,7 @@ class _Event(Struct, frozen=True):
         return f"webhook:{self.name}"
 
     def queued(self, at: float, expect: str = ANY) -> Change:
-        return Change(self.key, encode(self), 2 * _PATIENCE, expect, queues={QUEUE: at})
+        return Change(self.key, encode(self), 2 * _GIVE_UP_AFTER, expect, queues={QUEUE: at})
 
 
 class Webhook:
@@ -73,15 +76,17 @@ class Webhook:
     def outgoing(self, records: Iterable[CallRecord]) -> Iterator[Change]:
         """The events for calls that were held or have ended, to be committed with them."""
         settings = self._snapshots.current.settings.webhook
-        for record in records if settings else ():
-            approval, slack = record.approval, settings and settings.format == "slack"
-            if approval is None or (record.outcome is Outcome.PENDING and approval.wait is not None):
-                continue  # The second is approved, and waits its turn.
-            if slack and not approval.approvers:
+        if settings is None:
+            return
+        for_slack = settings.format == "slack"
+        for record in records:
+            if (approval := record.approval) is None:
+                continue
+            if record.outcome is Outcome.PENDING and approval.wait is not None:
+                continue  # It is approved, and only waits for its turn.
+            if for_slack and not approval.approvers:
                 continue  # A channel has no business with what users confirm for themselves.
-            body = (notices.slack_message if slack else notices.event)(
-                record, approval, self._link(approval.id)
-            )
+            body = (_slack_body if for_slack else _standard_body)(record, approval, self._link(approval.id))
             now = self._store.now()
             yield _Event(approval.id, record.outcome, as_text(body), now).queued(now)
 
@@ -128,9 +133,8 @@ class Webhook:
     async def _try(self, settings: WebhookSettings, document: Document) -> None:
         store, owner, event = self._store, document.owner, msgspec.json.decode(document.value, type=_Event)
         held = replace(event, outcome=Outcome.PENDING)
-        if event != held and any(
-            await store.read(owner, [held.key])
-        ):  # An approval's events arrive in order.
+        # An approval's end is not sent before its beginning has been.
+        if event != held and any(await store.read(owner, [held.key])):
             await self._postpone(owner, event, document.version)
             self.wake()
             return
@@ -140,7 +144,7 @@ class Webhook:
         if version is None:
             return
         problem, asked_for = await self._post(settings, event.name, event.body.encode())
-        if problem and store.now() < event.at + _PATIENCE:
+        if problem and store.now() < event.at + _GIVE_UP_AFTER:
             if event.pause == _FIRST_PAUSE:
                 log.warning("The webhook's event %s will be tried again: %s.", event.name, problem)
             await self._postpone(owner, event, version, asked_for)
@@ -185,3 +189,54 @@ def _headers(settings: WebhookSettings, name: str, body: bytes) -> dict[str, str
         signer = standardwebhooks.Webhook(settings.secret.get_secret_value())
         headers["webhook-signature"] = signer.sign(name, now, body)
     return headers
+
+
+def _standard_body(record: CallRecord, approval: ApprovalRecord, link: str | None) -> JsonObject:
+    return {
+        "type": "approval.held" if record.outcome is Outcome.PENDING else "approval.decided",
+        "timestamp": datetime.fromtimestamp(record.ended or record.started, UTC),
+        "data": {
+            "id": approval.id,
+            "user": record.user.id,
+            "tool": record.tool,
+            "arguments": record.arguments,
+            "summary": approval.summary,
+            "rule": record.rule,
+            "approvers": approval.approvers,
+            "answered_by": approval.answered_by,
+            "outcome": record.outcome,
+            "expires_at": int(approval.expires_at),
+            "trace_id": record.trace.trace_id,
+            "url": link,
+        },
+    }
+
+
+def _slack_body(record: CallRecord, approval: ApprovalRecord, link: str | None) -> JsonObject:
+    """What a user or a model wrote goes only into plain-text blocks, where it cannot link or mention."""
+    facts = [f"Asked by {record.user.id}"]
+    if record.outcome is Outcome.PENDING:
+        headline = f"Approval {approval.id} is waiting"
+        facts.append(f"For {', '.join(approval.approvers)}")
+    else:
+        headline = f"Approval {approval.id} has ended: {record.outcome}"
+        if approval.answered_by:
+            facts.append(f"Answered by {', '.join(approval.answered_by)}")
+    opening = f"*{headline}*  <{link}|Open in the console>" if link else f"*{headline}*"
+    return {
+        "text": headline,
+        "blocks": [
+            {"type": "section", "text": {"type": "mrkdwn", "text": opening, "verbatim": True}},
+            {"type": "section", "text": _plain(approval.summary or record.tool)},
+            {"type": "section", "text": _plain(f"{record.tool} {as_text(record.arguments)}")},
+            {"type": "context", "elements": [_plain(fact) for fact in facts]},
+        ],
+        "unfurl_links": False,
+    }
+
+
+def _plain(text: str) -> JsonObject:
+    shown = escape(printable(text[: _SLACK_LONGEST + 1]), quote=False)
+    if len(shown) > _SLACK_LONGEST:
+        shown = shown[: _SLACK_LONGEST - len(_CUT)] + _CUT
+    return {"type": "plain_text", "text": shown, "emoji": False}

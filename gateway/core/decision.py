@@ -91,7 +91,7 @@ class Ask(Struct, frozen=True, omit_defaults=True):
     """Empty for the question that a write gets when no rule matches."""
     summary: str = ""
     approvers: tuple[str, ...] = ()
-    """None: the user answers. Otherwise someone else does, who has one of these roles."""
+    """If empty, the user answers. Otherwise someone else does, who has one of these roles."""
     approver_when: str = ""
     frozen: Any = None
     """What `approver_when` needs of the lookup, `let` and `recent`, as they were at the question."""
@@ -101,7 +101,7 @@ class Ask(Struct, frozen=True, omit_defaults=True):
     connect: str = ""
     """A source at which the user must connect their account. Doing so takes the ask away; no answer does."""
     link: str = ""
-    """Where they can."""
+    """The page on which they can connect it."""
     quorum: int = 1
     """How many different people must say yes."""
     remember: str = ""

@@ -25,6 +25,7 @@ BUILT_IN = (
     "credential",
     "credentials",
 )
+_CONTAINERS = dict, list
 _SHORT = 4
 _MOST_SECRETS = 200
 _BETWEEN, _GAP = "\ud800", "\ud801"
@@ -68,7 +69,7 @@ class Mask:
                 for key, child in item.items():
                     if self.covers(key):
                         found.update(as_text(leaf) for leaf in _leaves(child) if _may_be_secret(leaf))
-                    else:
+                    elif isinstance(child, _CONTAINERS):
                         pending.append(child)
         return found
 
@@ -134,7 +135,7 @@ def _leaves(value: object) -> Iterator[object]:
     pending = [value]
     while pending:
         item = pending.pop()
-        if isinstance(item, dict | list):
+        if isinstance(item, _CONTAINERS):
             pending += item.values() if isinstance(item, dict) else item
         else:
             yield item

@@ -119,7 +119,7 @@ def properties(schema: Any) -> JsonObject:
 
 
 def schemas_at(tool: ToolLike, path: Path) -> list[JsonObject]:
-    """The schemas of which a value at this path of the arguments fits one. None, if there can be no value."""
+    """A value at this path of the arguments fits one of these schemas. Empty if there can be no value."""
     found = [parameters(tool) | {"type": "object", "properties": arguments(tool)}]
     for step in path:
         found = list(_branches(below for schema in found for below in _below(schema, step)))

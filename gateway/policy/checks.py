@@ -248,9 +248,8 @@ def _check_compared_name(subject: Subject, rule: Rule, path: Path, name: str) ->
         sources, meant = touched_by_name(name, catalog)
         if path[0] == "tool":
             meant = {tool for tool in meant if tool in rule.globs}
-        elif (
-            meant
-        ):  # Their calls would go uncounted, and so the rule would let more of its own tools through.
+        elif meant:
+            # Their calls would go uncounted, and so the rule would let more of its own tools through.
             meant |= {tool.name for tool in catalog.matching(rule.tools)}
         subject.mismatch(_no_such_tool(name, catalog, sources), sources, meant)
 

@@ -99,13 +99,13 @@ def holds_whole(words: str, text: str) -> bool:
         end = start + len(text)
         before = words[max(start - _MOST_MARKS, 0) : start].rstrip(_OPENING)[-1:]
         after = words[end : end + _MOST_MARKS].lstrip(_CLOSING)[:1]
-        if _parts(before, text[0]) and _parts(after, text[-1]):
+        if _is_boundary(before, text[0]) and _is_boundary(after, text[-1]):
             return True
         start = words.find(text, end)
     return False
 
 
-def _parts(neighbour: str, edge: str) -> bool:
+def _is_boundary(neighbour: str, edge: str) -> bool:
     """Chinese and Japanese put no space around an address."""
     return bool(_SEPARATOR.match(neighbour) or (edge.isascii() and _UNSPACED.match(neighbour)))
 

@@ -68,19 +68,18 @@ def explain(policy: Policy, facts: Facts, looked_up: Container[str] = ()) -> Exp
         if rule.covers(tool.name, tool.client)
     )
     why = _why(facts, decision, [judged[name] for name in names])
-    if (
-        open_rules := [r.name for r in covering if r.enforced and r.name in unjudged]
-    ) and decision.effect != "deny":
+    open_rules = [rule.name for rule in covering if rule.enforced and rule.name in unjudged]
+    if open_rules and decision.effect != "deny":
         why += f" That may change once the lookup of {', '.join(open_rules)} has a result."
     return Explanation(decision, why, rules)
 
 
 def _why(facts: Facts, decision: Decision, deciding: Sequence[Verdict]) -> str:
+    if not deciding and facts.tool.client:
+        return "No rule matches, and a client's call is handed over."
     if not deciding:
         default = "a read is allowed" if decision.effect == "allow" else "a write asks its user"
-        return "No rule matches, and " + (
-            "a client's call is handed over." if facts.tool.client else f"{default}."
-        )
+        return f"No rule matches, and {default}."
     if deciding[0].error:
         return f'Rule "{deciding[0].rule.name}" could not be judged, and that denies.'
     quoted = ", ".join(f'"{verdict.rule.name}"' for verdict in deciding)

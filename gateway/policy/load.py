@@ -1,4 +1,4 @@
-"""Reads a policy and proves it. `gateway check`, the start and every reload go through here."""
+"""Reads a policy, checks it and runs its tests. `check`, the start and every reload come here."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from gateway.policy.withhold import Clearance, clear
 
 @dataclass(frozen=True)
 class Review:
-    """A policy file, held against the tools of one moment."""
+    """A policy file, checked against the tools of one moment."""
 
     document: Document
     catalog: Catalog
@@ -27,7 +27,7 @@ class Review:
     clearance: Clearance
     faults: list[Fault]
     failures: list[Fault]
-    """Of its tests."""
+    """Its tests that failed."""
     warnings: list[Fault]
     untested: list[str]
     """The rules that match in no test."""

@@ -123,6 +123,14 @@ class Policy:
         """The verdict of each rule that covers this user and tool."""
         return [self.verdict(rule, facts) for rule in self.covering(facts)]
 
+    def verdict(self, rule: Rule, facts: Facts) -> Verdict:
+        if any(key not in facts.lookups for key in rule.lookup_keys.values()):
+            return Verdict(rule, False, "its lookup has no result")
+        try:
+            return Verdict(rule, rule.when is None or rule.when.holds(self._values(facts, rule)))
+        except ExpressionError as error:
+            return Verdict(rule, False, self._masked(error, facts))
+
     def conclude(self, facts: Facts, verdicts: Sequence[Verdict]) -> Decision:
         effect, rules = strictest(verdicts, facts.tool.read_only or facts.tool.client)
         watched = tuple(v.rule.name for v in verdicts if not v.rule.enforced and (v.matched or v.error))
@@ -174,7 +182,7 @@ class Policy:
         return template.render(**_with_let(values, rule, shown.lookups))
 
     def brought_by(self, user: User, tool: str, outcome: Outcome, client: bool = False) -> frozenset[str]:
-        """The labels that a call which ended so has brought in. A denial may quote a rule's lookups."""
+        """The labels that a call with this outcome brings in. A denial may quote a rule's lookups."""
         if outcome in RAN:
             return self.labels.of_tool(tool)
         rules = self.rules_for(user.roles, tool, client) if outcome is Outcome.DENIED else ()
@@ -219,14 +227,6 @@ class Policy:
             name for name in self.roles if not roles or self.grant((name,)).roles.intersection(roles)
         )
 
-    def verdict(self, rule: Rule, facts: Facts) -> Verdict:
-        if any(key not in facts.lookups for key in rule.lookup_keys.values()):
-            return Verdict(rule, False, "its lookup has no result")
-        try:
-            return Verdict(rule, rule.when is None or rule.when.holds(self._values(facts, rule)))
-        except ExpressionError as error:
-            return Verdict(rule, False, self._masked(error, facts))
-
     def _asking(self, decision: Decision, rules: Sequence[Rule], facts: Facts) -> Decision:
         question, conversation = self.words.default_summary.format(tool=facts.tool.name), facts.conversation
         if not rules:
@@ -234,13 +234,15 @@ class Policy:
         asking = [r for r in rules if not (r.remember and r.fingerprint in conversation.remembered)]
         if not asking:
             return replace(decision, effect="allow")
-        wary = [rule for rule in asking if not {LABELS, TYPED}.isdisjoint(rule.condition_paths)]
+        on_conversation = [rule for rule in asking if not {LABELS, TYPED}.isdisjoint(rule.condition_paths)]
         return replace(
             decision,
             rule=asking[0].name,
             asks=tuple(self._ask(rule, facts, question) for rule in asking),
-            labels=tuple(name for name in conversation.labels if any(_looks_for(r, name) for r in wary)),
-            arguments=tuple(name for name in facts.args if any(_is_about(r, name) for r in wary)),
+            labels=tuple(
+                name for name in conversation.labels if any(_looks_for(r, name) for r in on_conversation)
+            ),
+            arguments=tuple(name for name in facts.args if any(_is_about(r, name) for r in on_conversation)),
         )
 
     def _ask(self, rule: Rule, facts: Facts, default_summary: str) -> Ask:

@@ -79,9 +79,8 @@ def warn_of_settings(findings: Findings, config: Config) -> None:
         findings.warnings.append(config.document.fault(("auth", "keys", *first_named[role]), message))
     claims = {name for key in keys for name in key.claims}
     for subject, rule in findings.rules():
-        for name in (
-            fields_read((found for _, found in rule.references()), ("user", "claims")) or set()
-        ) - claims:
+        read = fields_read((found for _, found in rule.references()), ("user", "claims")) or frozenset()
+        for name in read - claims:
             if meant := _nearly(name, claims):
                 subject.warn(f'reads the claim "{name}", which no key has; did you mean "{meant}"?')
     offered = policy.grant(tuple(policy.roles))

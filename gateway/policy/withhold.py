@@ -1,4 +1,4 @@
-"""No fault makes the policy weaker than its author's last word.
+"""Withholds the tools that a mistake in the policy could leave unguarded.
 
 A *fault* shows in the files alone. It refuses them: a start fails, and a reload keeps the last good policy.
 What a remote source has, lacks or changes is never such a fault, so `check`, the start and a reload agree on

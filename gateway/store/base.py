@@ -273,7 +273,10 @@ class Store(Documents, Ledger, Counters, Upkeep, Protocol):
     """Every operation has a deadline and raises `StoreUnavailable` past it. None blocks the event loop."""
 
     async def open(self) -> None:
-        """Upgrades an older format. Raises `SettingError` if the store is unfit, but not if it is down."""
+        """Upgrades an older format. Raises `SettingError` if the store is unfit, but not if it is down.
+
+        Call `close` even if this fails.
+        """
 
     async def close(self) -> None: ...
 

@@ -23,7 +23,7 @@ SWEEP_EVERY = 30.0
 _SWEPT = "swept"
 """The document that has the time of the last sweep."""
 _SMALL_JUMP = 10 * MINUTE
-_PATIENCE = 0.01
+_WAIT_SHARE = 0.01
 """The share of a larger jump for which the clock must keep to its new time."""
 _FOR_EVER = 100 * 365 * DAY
 
@@ -76,10 +76,10 @@ class Retention:
             return True
         offset = now - time.monotonic()
         if not self._jump or abs(offset - self._jump.offset) > _SMALL_JUMP:
-            self._jump = _Jump(offset, believed_at=now + gap * _PATIENCE)
+            self._jump = _Jump(offset, believed_at=now + gap * _WAIT_SHARE)
             if gap > DAY:
                 message = "The clock is %.0f days past the last sweep, so nothing is erased for %.1f hours."
-                log.warning(message, gap / DAY, gap * _PATIENCE / HOUR)
+                log.warning(message, gap / DAY, gap * _WAIT_SHARE / HOUR)
         return now >= self._jump.believed_at
 
     async def _cuts(self, now: float) -> AsyncIterator[Seal]:

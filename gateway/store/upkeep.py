@@ -1,4 +1,4 @@
-"""Work that goes on in the background, and what it keeps."""
+"""The loop that runs background work, and the days of usage that retention keeps."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""Holds the ledger against its seals, a page at a time. It only reads."""
+"""Checks the ledger against its seals, a page at a time. It only reads."""
 
 import hashlib
 from collections import deque
@@ -15,7 +15,7 @@ from gateway.store.seals import Seal, each_seal, unpack_seal
 from gateway.store.signer import Signer
 
 _BEFORE_ALL = -(2**53)
-_LOOKS = 3
+_LOOKUP_TRIES = 3
 """How often a call is looked up before it counts as hidden: a running gateway may be changing it."""
 
 
@@ -139,7 +139,7 @@ class _Walk:
             raise Tampered(f"{place()} was {'reordered' if moved else 'changed'}.")
         if erased and not self._is_signed(seal, "erased", erased.digest, erased.signature):
             raise Tampered(f"{place()} was erased, and not with this key.")
-        if not record or not (erased or self._is_a_gateways(row, seal)):
+        if not record or not (erased or self._written_by_a_gateway(row, seal)):
             raise Tampered(f"{place()} was added, and not with this key.")
         found.records += 1
         found.erased += record.erased is not None
@@ -153,7 +153,7 @@ class _Walk:
     async def _look_up(self) -> None:
         """A record that is whole is of little use if no search finds it."""
         rows, self._calls, self._call_bytes = self._calls, [], 0
-        for _ in range(_LOOKS):
+        for _ in range(_LOOKUP_TRIES):
             if not (rows := await self._hidden(rows)):
                 return
         cut = await self._last_expired()
@@ -191,7 +191,7 @@ class _Walk:
         needed = self._signer.has_key and seal.number >= self._signed_from
         return not needed or signature == self._signer.sign(purpose, digest)
 
-    def _is_a_gateways(self, row: Row, seal: Seal) -> bool:
+    def _written_by_a_gateway(self, row: Row, seal: Seal) -> bool:
         """Under a seal of another key nothing can be told, and that seal is reported at the end."""
         comparable = self._signer.has_key and seal.number >= self._signed_from
         if not comparable or (self._unsigned and self._unsigned[1] is seal):

@@ -1,4 +1,4 @@
-"""Those in this process who wait for a document to change."""
+"""The tasks of this process that wait for a document to change."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator

@@ -9,7 +9,7 @@ from typing import Any
 
 from gateway.core.cel.library import ExpressionError, parse
 from gateway.core.cel.program import Program
-from gateway.core.cel.references import ITEM, PAST_CALLS, TOOL_NAMES, TYPED, Reading
+from gateway.core.cel.references import ITEM, PAST_CALLS, TOOL_NAMES, TYPED, Analysis
 from gateway.core.cel.syntax import Call, Constant, walk
 from gateway.core.json import as_text, encode
 from gateway.core.nearest import suggestion
@@ -34,7 +34,7 @@ _FIELDS = {
 }
 _STRING = r"""[rR](?:"[^"]*"|'[^']*')|"{3}.*?"{3}|'{3}.*?'{3}|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _HOLE = re.compile(rf"\{{\{{((?>{_STRING}|[^\"'])*?)\}}\}}", re.DOTALL)
-_SLIPS = {
+_HINTS = {
     r"[\u2018-\u201f]": "use straight quotes",
     r"\xa0": "it holds a no-break space",
     r"(?i)(?<![\w.])(and|or|not)\b": "write &&, || and ! for and, or and not",
@@ -55,17 +55,16 @@ class Expression:
         try:
             self.tree, self.may_be_boolean = parse(source, names)
         except ExpressionError as error:
-            raise ExpressionError(f"{error}{_slip(source)}") from None
-        reading = Reading(self.tree, names)
-        self.references, self.comparisons = reading.references, reading.comparisons
+            raise ExpressionError(f"{error}{_hint(source)}") from None
+        analysis = Analysis(self.tree, names)
+        self.references, self.comparisons = analysis.references, analysis.comparisons
         self.uses = frozenset(reference.path[0] for reference in self.references)
         for owner, fields in _FIELDS.items():
             for field in (reference.field_of(owner) for reference in self.references):
                 if field and field not in fields:
                     raise ExpressionError(f'{owner[0]} has no field "{field}"{suggestion(field, fields)}')
-        if sum(isinstance(node, Call) and node.function == "typed" for node in walk(self.tree)) != sum(
-            reference.path == TYPED for reference in self.references
-        ):
+        typed_calls = sum(isinstance(node, Call) and node.function == "typed" for node in walk(self.tree))
+        if typed_calls != sum(reference.path == TYPED for reference in self.references):
             raise ExpressionError("typed is a function of the conversation; write conversation.typed(…)")
         for found in self.comparisons:
             if found.path in TOOL_NAMES and isinstance(found.other, Constant) and found.text:
@@ -120,9 +119,9 @@ class Template:
         return "".join(text + value for text, value in zip(self._texts, [*filled, ""], strict=True))
 
 
-def _slip(source: str) -> str:
+def _hint(source: str) -> str:
     code = re.sub(_STRING, "", source)
-    return next((f"; {cure}" for pattern, cure in _SLIPS.items() if re.search(pattern, code)), "")
+    return next((f"; {cure}" for pattern, cure in _HINTS.items() if re.search(pattern, code)), "")
 
 
 def _as_input(value: Any) -> Any:

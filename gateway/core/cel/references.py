@@ -46,7 +46,9 @@ class Comparison:
         return value if self.is_equality and isinstance(value, str) else None
 
 
-class Reading:
+class Analysis:
+    """The references and the comparisons in a syntax tree."""
+
     def __init__(self, tree: Node, variables: Iterable[str]) -> None:
         self.references: list[Reference] = []
         self.comparisons: list[Comparison] = []

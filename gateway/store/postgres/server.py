@@ -59,7 +59,7 @@ _CURES: dict[type[Exception], str] = {
 }
 
 
-class _NotNow(ConnectionError):
+class _CannotCommit(ConnectionError):
     """The server answers, and could not take a commit."""
 
 
@@ -69,7 +69,7 @@ class _Pool:
     def __init__(self, size: int, options: dict[str, Any], session: dict[str, str]) -> None:
         self.slots = asyncio.Semaphore(size)
         self.connections = asyncpg.create_pool(
-            **options, server_settings=_SESSION | session, min_size=0, max_size=size, reset=_leave_as_it_is
+            **options, server_settings=_SESSION | session, min_size=0, max_size=size, reset=_skip_reset
         )
 
 
@@ -115,7 +115,7 @@ class Server:
     async def run(self, work: Callable[[Connection], Awaitable[T]], *, slow: bool = False) -> T:
         self._breaker.check()
         async with (pool := self._pools[slow]).slots:
-            return await self._breaker.guard(partial(self._apart, pool, work), slow=slow)
+            return await self._breaker.guard(partial(self._in_own_task, pool, work), slow=slow)
 
     async def fetch(self, query: str, values: Sequence[object], *, slow: bool = False) -> list[Values]:
         return await self.run(lambda connection: fetch(connection, query, values), slow=slow)
@@ -136,7 +136,7 @@ class Server:
             await self._breaker.guard(listen, slow=True)
             yield lost
 
-    async def _apart(self, pool: _Pool, work: Callable[[Connection], Awaitable[T]]) -> T:
+    async def _in_own_task(self, pool: _Pool, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Cancelling a statement takes the server's help, and the caller must not have to wait for that."""
 
         async def on_connection() -> T:
@@ -156,7 +156,7 @@ class Server:
         """Connections from before an outage may lead to a server that is gone, or no longer primary."""
         for pool in self._pools.values():
             await pool.connections.expire_connections()
-        await self._apart(self._pools[False], self._inspect)
+        await self._in_own_task(self._pools[False], self._inspect)
 
     async def _inspect(self, connection: Connection) -> None:
         asked = time.monotonic()
@@ -167,9 +167,9 @@ class Server:
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise _unfit(f"its encoding is {encoding}; make a database in UTF8")
         if read_only:
-            raise _NotNow("PostgreSQL is read-only")
+            raise _CannotCommit("PostgreSQL is read-only")
         if lacks_standby:
-            raise _NotNow("PostgreSQL has no standby, and waits for one to confirm each commit")
+            raise _CannotCommit("PostgreSQL has no standby, and waits for one to confirm each commit")
         if not has_tables:
             await _make_tables(connection)
         if (found := await connection.fetchval("SELECT format FROM gateway_format")) > FORMAT:
@@ -200,7 +200,7 @@ def _check_files(url: str) -> None:
             raise _unfit(f'the {name} in "url", {path}, cannot be read')
 
 
-async def _leave_as_it_is(connection: Connection) -> None:
+async def _skip_reset(connection: Connection) -> None:
     """No statement leaves anything in its session, and a reset would take a round trip."""
 
 
@@ -224,7 +224,7 @@ def _explained() -> Iterator[None]:
     """Clients read these words, so they name no address. What waiting cannot cure is a `SettingError`."""
     try:
         yield
-    except _NotNow:
+    except _CannotCommit:
         raise
     except (asyncpg.DataError, asyncpg.ProgramLimitExceededError) as error:
         raise ValueError(f"PostgreSQL cannot take a value: {type(error).__name__}") from None

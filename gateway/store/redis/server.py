@@ -23,11 +23,11 @@ from gateway.store.remote import ServerClock
 from gateway.store.signer import Signer
 from gateway.store.upkeep import repeat
 
-_PATIENCE = int(DEADLINE * 750)
+_WAIT_MS = int(DEADLINE * 750)
 """Milliseconds to wait for a replica or the disk, which `appendfsync everysec` syncs once a second."""
-_SILENCE = 5
-_FOR_REPLICA = ("WAIT", 1, _PATIENCE)
-_FOR_DISK = ("WAITAOF", 1, 0, _PATIENCE)
+_MOST_LAG = 5
+_FOR_REPLICA = ("WAIT", 1, _WAIT_MS)
+_FOR_DISK = ("WAITAOF", 1, 0, _WAIT_MS)
 
 Command = Sequence[str | bytes | int | float]
 
@@ -57,7 +57,7 @@ class Server:
         try:
             async with asyncio.timeout(DEADLINE):
                 found = await self._inspect()
-            if found < FORMAT:  # It takes as long as it takes.
+            if found < FORMAT:  # The upgrade has no deadline.
                 await self._upgrade()
         except (exceptions.RedisError, OSError) as error:
             if isinstance(error, exceptions.ReadOnlyError) and not self._sentinel:
@@ -175,7 +175,9 @@ class Server:
 
 def _in_step(replica: object) -> bool:
     """Redis lists a silent replica as online for a minute, and every claim would wait for it in vain."""
-    return isinstance(replica, dict) and replica.get("state") == "online" and replica.get("lag", 0) < _SILENCE
+    return (
+        isinstance(replica, dict) and replica.get("state") == "online" and replica.get("lag", 0) < _MOST_LAG
+    )
 
 
 def _version(info: JsonObject) -> tuple[int, ...]:

@@ -55,18 +55,14 @@ class RedisStore(RemoteStore):
         *,
         durable: bool = True,
     ) -> None:
-        """Unless it is to be `durable`, any Redis will do."""
+        """With `durable=False` it also takes a Redis that may lose its keys."""
         self._server = Server(settings, clock, retention.hidden_rounds, signer, durable=durable)
         self._retention = retention.ledger
         self._signer = signer
         self._waiters = Waiters(self._listen)
 
     async def open(self) -> None:
-        try:
-            await self._server.open()
-        except BaseException:
-            await self._server.close()
-            raise
+        await self._server.open()
 
     async def read(self, owner: str, keys: Sequence[str]) -> list[Document | None]:
         found = await self._server.run("read", {"tag": word(owner), "keys": keys})
@@ -116,10 +112,8 @@ class RedisStore(RemoteStore):
 
     async def wait(self, owner: str, key: str, version: str) -> None:
         with self._waiters.on(version) as changed:
-            if (
-                await self._server.run("watch", {"tag": word(owner), "key": key, "version": version})
-                is not None
-            ):
+            current = await self._server.run("watch", {"tag": word(owner), "key": key, "version": version})
+            if current is not None:
                 await changed.wait()
 
     async def remember(self, *members: Member) -> None:
