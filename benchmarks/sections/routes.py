@@ -355,6 +355,7 @@ def _time_commands(rig, name, size, key_id):
         "keys list": (["list"], key_id),
         "keys revoke": (["revoke", key_id], "Revoked"),
         "move": (["sqlite:///moved.db"], "Copied"),
+        "withdraw": ([], f"Held calls withdrawn: {size.waiting:,}."),
         "forget": ([USER], "Erased"),
     }
     return {
