@@ -1,4 +1,5 @@
 import logging
+import os
 import ssl
 import subprocess
 from contextlib import ExitStack
@@ -12,6 +13,8 @@ from tests.support.otlp import Receiver
 from tests.support.programs import require
 from tests.support.running import Running, write_files
 from tests.support.shop import POLICY, Shop
+
+SLOW = {"benchmarks", "connections", "deploy", "faults", "test_browser.py", "test_many_chats.py"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -97,5 +100,10 @@ def tls(tmp_path, monkeypatch):
 
 
 def pytest_itemcollected(item):
-    if item.path.name == "test_browser.py" or item.path.parent.name in ("benchmarks", "deploy", "faults"):
+    if not SLOW.isdisjoint((item.path.name, item.path.parent.name)):
         item.add_marker("slow")
+
+
+def pytest_xdist_auto_num_workers():
+    """Tests spend part of their time waiting for servers."""
+    return (os.cpu_count() or 1) + 1
