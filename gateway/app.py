@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from opentelemetry.trace import TracerProvider
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import Router
+from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.endpoint import OpenEndpoint
@@ -213,12 +213,24 @@ class Gateway:
         services = self.services
         unknown = OpenEndpoint(services, no_such_route)
         routes = [*api_routes(services), *console_routes(services, disabled=unknown)]
-        router = Router(routes, redirect_slashes=False, default=unknown)
+        router = _PathRouter(routes, unknown)
         if origins := services.snapshots.current.settings.cors_origins:
             return CORSMiddleware(
                 router, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
             )
         return router
+
+
+class _PathRouter:
+    """Finds a fixed path at once, and leaves it to Starlette to try the patterns one by one."""
+
+    def __init__(self, routes: list[BaseRoute], default: ASGIApp) -> None:
+        self._fixed = {r.path: r.app for r in routes if isinstance(r, Route) and not r.param_convertors}
+        self._others = Router(routes, redirect_slashes=False, default=default)
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        app = self._others if scope.get("root_path") else self._fixed.get(scope["path"], self._others)
+        return app(scope, receive, send)
 
 
 def _connector(

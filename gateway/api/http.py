@@ -48,7 +48,8 @@ class ClientLeft(Exception):
 class EventStream:
     """Server-sent events. The status goes out with the first bytes, so an error before them keeps its own."""
 
-    pieces: AsyncGenerator[bytes, None]
+    events: AsyncGenerator[Any, None]
+    render: Callable[[Any], bytes]
     failure: Callable[[GatewayError], bytes]
     """The last piece of a stream that breaks."""
     keep_alive: bytes = COMMENT
@@ -151,9 +152,9 @@ class Http:
         self._written = time.monotonic()
         watching = asyncio.create_task(self._watch_stream(stream.keep_alive, asyncio.current_task()))
         try:
-            async with aclosing(stream.pieces) as pieces:
-                async for piece in pieces:
-                    if piece:
+            async with aclosing(stream.events) as events:
+                async for event in events:
+                    if piece := stream.render(event):
                         await self._write(piece, more=True)
         finally:
             watching.cancel()

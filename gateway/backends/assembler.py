@@ -5,6 +5,7 @@ from typing import Any
 
 from gateway.backends.calls import Calls
 from gateway.backends.failure import cut_off, unreadable
+from gateway.backends.objects import without
 from gateway.backends.pieces import Pieces, collect, join, join_fields
 from gateway.backends.reports import reported
 from gateway.backends.usage import read_usage
@@ -20,6 +21,9 @@ _FINISH_REASONS = {
     "sensitive": "content_filter",
 }
 _FAILED = frozenset({"error", "abort", "insufficient_system_resource", "network_error"})
+_CONTENT = (str, type(None), list)
+_OF_EVERY_CHOICE = ("index", "delta", "finish_reason")
+_OF_EVERY_CHUNK = ("choices", "created", "id", "model", "object")
 
 
 def read_object(text: str) -> JsonObject:
@@ -32,45 +36,43 @@ def read_object(text: str) -> JsonObject:
         raise unreadable("it is not a JSON object")
     if document.get("error") or document.get("object") == "error":
         raise reported(document)
+    document.pop("error", None)
     return document
 
 
 class _Choice:
-    __slots__ = ("calls", "extra", "finish_reason", "logprobs", "message")
+    __slots__ = ("calls", "fields", "finish_reason", "logprobs", "message")
 
     def __init__(self, calls: Calls) -> None:
         self.message: Pieces = {}
         self.calls = calls
         self.logprobs: list[Any] = []
-        self.extra: JsonObject = {}
+        self.fields: JsonObject = {}
         self.finish_reason = ""
 
-    def add(self, choice: JsonObject, whole: bool, pieces: list[CallPiece]) -> JsonObject:
-        """Takes the known fields out of a choice, and returns what is left of its message."""
+    def add(self, choice: JsonObject, whole: bool, pieces: list[CallPiece]) -> bool:
+        """Cuts a choice down to what a client may see at once, and returns whether anything is left."""
         message = choice.pop("message", None)
-        delta = choice.pop("delta", None)
-        if whole:
-            delta = message
-        elif delta is None:
-            delta = {}
+        delta = message if whole else choice.get("delta")
         if type(delta) is not dict:
-            raise unreadable("a choice has no message")
-        if reason := choice.pop("finish_reason", None):
+            if whole or delta is not None:
+                raise unreadable("a choice has no message")
+            delta = {}
+        if reason := choice.get("finish_reason"):
             self.finish_reason = str(reason).lower()
             if self.finish_reason in _FAILED:
                 raise reported(choice.get("error") or f"it finished with {self.finish_reason}")
+        choice["delta"], choice["finish_reason"] = delta, None
         delta.pop("role", None)
         if fragments := delta.pop("tool_calls", None):
             pieces += self.calls.add(fragments, whole)
-        content = delta.get("content")
-        if type(content) is not str and content is not None and type(content) is not list:
+        if type(content := delta.get("content")) not in _CONTENT:
             raise unreadable("content is neither text nor parts")
         collect(self.message, delta)
-        if choice:
-            self.extra.update(choice)
-            if logprobs := choice.get("logprobs"):
-                self.logprobs.append(logprobs)
-        return delta
+        self.fields.update(choice)
+        if logprobs := choice.get("logprobs"):
+            self.logprobs.append(logprobs)
+        return bool(content or any(delta.values()) or any(without(choice, *_OF_EVERY_CHOICE).values()))
 
     def whole(self, origin: str) -> Choice:
         message = join_fields(self.message)
@@ -78,23 +80,24 @@ class _Choice:
         usual = (
             "tool_calls" if calls else "function_call" if self.finish_reason == "function_call" else "stop"
         )
+        extra = without(self.fields, *_OF_EVERY_CHOICE)
         if self.logprobs:
-            self.extra["logprobs"] = join("logprobs", self.logprobs)
+            extra["logprobs"] = join("logprobs", self.logprobs)
         assistant = AssistantMessage(message.pop("content", None), calls, message, origin)
-        return Choice(assistant, _FINISH_REASONS.get(self.finish_reason, usual), self.extra)
+        return Choice(assistant, _FINISH_REASONS.get(self.finish_reason, usual), extra)
 
 
 class Assembler:
     """One reply in the making. A whole reply is read as a stream of one chunk."""
 
-    __slots__ = ("_choices", "_extra", "_origin", "_pieces", "_streamed", "done", "passed_on", "usage")
+    __slots__ = ("_choices", "_fields", "_origin", "_pieces", "_streamed", "done", "passed_on", "usage")
 
     def __init__(self, origin: str, streamed: Mapping[str, str] | None = None) -> None:
         self._origin = origin
         self._streamed = streamed or {}
         self._pieces: list[CallPiece] = []
         self._choices: dict[int, _Choice] = {}
-        self._extra: JsonObject = {}
+        self._fields: JsonObject = {}
         self.usage: JsonObject | None = None
         self.passed_on: set[str] = set()
         """The ids of the calls of which a piece has gone out."""
@@ -103,32 +106,27 @@ class Assembler:
 
     def add(self, chunk: JsonObject, *, whole: bool = False) -> JsonObject | None:
         """Takes a chunk over, and returns what a client may see of it at once, if anything."""
-        take = chunk.pop
-        for name in ("id", "object", "created", "model", "error"):
-            take(name, None)
-        if usage := take("usage", None):
+        if usage := chunk.pop("usage", None):
             self.usage = read_usage(usage) or self.usage
-        choices = take("choices", None) or []
+        choices = chunk.get("choices") or []
         if type(choices) is not list:
             raise unreadable("choices is not a list")
-        self._extra.update(chunk)
-        visible = []
+        self._fields.update(chunk)
+        visible: list[JsonObject] = []
+        chunk["choices"] = visible
         for position, choice in enumerate(choices):
             if type(choice) is not dict:
                 raise unreadable("a choice is not an object")
-            index = choice.pop("index", None)
+            index = choice.get("index")
             if type(index) is not int or not 0 <= index < 1024 or (whole and index in self._choices):
-                index = position
+                index = choice["index"] = position
             if (state := self._choices.get(index)) is None:
                 state = self._choices[index] = _Choice(Calls(index, self._streamed))
-            delta = state.add(choice, whole, self._pieces)
-            if any(delta.values()) or any(choice.values()):
-                visible.append({"index": index, "delta": delta, **choice, "finish_reason": None})
-        self.done |= whole
-        if not visible:
-            return None
-        chunk["choices"] = visible
-        return chunk
+            if state.add(choice, whole, self._pieces):
+                visible.append(choice)
+        if whole:
+            self.done = True
+        return chunk if visible else None
 
     def delta(self, chunks: list[JsonObject]) -> Delta | None:
         """These visible chunks, with the pieces of calls that have come since the last delta."""
@@ -152,4 +150,4 @@ class Assembler:
             raise cut_off()
         if not self._choices:
             raise unreadable("it has no choices")
-        return Reply(self.choices(), self.usage, self._extra)
+        return Reply(self.choices(), self.usage, without(self._fields, *_OF_EVERY_CHUNK))

@@ -87,7 +87,7 @@ class DirectBackend:
             if chunk := assembler.add(_as_chat(await response.read_all(), request), whole=True):
                 yield Delta([chunk])
             return
-        feed, parser, received = _Feed(assembler, request.rules.api), EventParser(), b"-"
+        events, received = _Events(assembler, request.rules.api), b"-"
         try:
             while received and not assembler.done:
                 try:
@@ -96,7 +96,7 @@ class DirectBackend:
                     if broken is response.failure and assembler.finished:  # All that counts has come.
                         return
                     raise
-                chunks, failure = feed(parser.feed(received))
+                chunks, failure = events.feed(received)
                 if delta := assembler.delta(chunks):
                     yield delta
                 # What the end of the connection cut in two is no event, and is judged by what came before.
@@ -144,27 +144,29 @@ def _as_chat(reply: bytes, request: Fitted) -> JsonObject:
     return api.reply(document) if (api := APIS.get(request.rules.api)) else document
 
 
-class _Feed:
-    """Takes the events of one stream to its assembler, as chunks."""
+class _Events:
+    """Takes the bytes of one stream to its assembler, as chunks."""
 
     def __init__(self, assembler: Assembler, api: str) -> None:
         self._assembler = assembler
+        self._parser = EventParser()
         self._translate = APIS[api].stream() if api in APIS else None
         self._last_events = APIS[api].last_events if api in APIS else ()
 
-    def __call__(self, events: list[str]) -> tuple[list[JsonObject], Failure | None]:
+    def feed(self, received: bytes) -> tuple[list[JsonObject], Failure | None]:
         """The visible chunks, and the failure that came after them, which must not overtake them."""
         assembler, chunks = self._assembler, []
         try:
-            for data in filter(None, map(str.strip, events)):
-                # Only in Chat Completions does this say that the reply is whole.
-                if data == "[DONE]":
-                    assembler.done |= self._translate is None
+            for event in self._parser.feed(received):
+                if not (data := event.strip()):
+                    continue
+                if data == "[DONE]":  # Only in Chat Completions does this say that the reply is whole.
+                    assembler.done = self._translate is None
                     break
-                event = read_object(data)
-                if chunk := assembler.add(self._translate(event) if self._translate else event):
+                fields = read_object(data)
+                if chunk := assembler.add(self._translate(fields) if self._translate else fields):
                     chunks.append(chunk)
-                if event.get("type") in self._last_events:
+                if self._translate and fields.get("type") in self._last_events:
                     assembler.done = True
                     break
         except Failure as failure:

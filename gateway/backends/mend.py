@@ -18,12 +18,16 @@ from gateway.core.json import JsonObject, as_text, decode, encode, parse_json
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 _STRING_OR_LAST_COMMA = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[{]\s*+,|,(?=\s*+[\]}])', re.DOTALL)
 _CONTROL = re.compile(r"[\n\r\t]")
-_CALL_AS_TEXT = re.compile(
-    r"<tool_call>|<function[= ]|<invoke |\[TOOL_CALLS\]|<\|(python_tag|tool_call\w*)\|>"
-    r"|tool▁call|to=functions\."
-    r'|\A\s*(```(json)?\s*)?\[?\s*\{\s*("type":\s*"function",\s*)?"name"'
-    r'(?=:\s*"[^"]*",\s*"(arguments|parameters)")'
+_MARKERS = (
+    re.compile(r"<(tool_call>|function[= ]|invoke |\|(python_tag|tool_call\w*)\|>)").search,
+    re.compile(r"\[TOOL_CALLS\]").search,
+    re.compile(r"to(ol▁call|=functions\.)").search,
+    re.compile(
+        r'\s*(```(json)?\s*)?\[?\s*\{\s*("type":\s*"function",\s*)?"name"'
+        r'(?=:\s*"[^"]*",\s*"(arguments|parameters)")'
+    ).match,
 )
+"""How models begin a call. As one pattern, they would be tried at each character of every reply."""
 _NAME_WITHIN = 200
 _TYPES = {dict: "object", list: "array", str: "string", type(None): "null"}
 
@@ -49,11 +53,15 @@ def mend(call: ToolCall, tools: Toolset, *, passed_on: bool = False) -> None:
 
 def has_call_as_text(message: AssistantMessage, tools: Toolset) -> bool:
     """Whether the text has what a server's tool parser would have made a call of."""
-    text = text_of(message.content)
-    if message.calls or not tools.by_alias or not (marker := _CALL_AS_TEXT.search(text)):
+    if message.calls or not tools.by_alias:
         return False
-    following = text[marker.end() : marker.end() + _NAME_WITHIN]
-    return any(word in tools.by_alias for word in re.findall(r"[\w-]+", following))
+    text = text_of(message.content)
+    for find in _MARKERS:
+        if marker := find(text):
+            following = text[marker.end() : marker.end() + _NAME_WITHIN]
+            if any(word in tools.by_alias for word in re.findall(r"[\w-]+", following)):
+                return True
+    return False
 
 
 def _well_formed(text: str) -> str:

@@ -1,37 +1,38 @@
 """Server-sent events, from bytes that may be split anywhere."""
 
-import codecs
-import io
+from codecs import BOM_UTF8
+
+_DATA = (b"data", BOM_UTF8 + b"data")
 
 
 class EventParser:
     """Gives the data of each event. No backend needs its names, ids or retry times to be understood."""
 
     def __init__(self) -> None:
-        text = codecs.getincrementaldecoder("utf-8-sig")("replace")
-        self._decode = io.IncrementalNewlineDecoder(text, translate=True).decode
-        self._line: list[str] = []
-        self._data: list[str] = []
+        self._unfinished: list[bytes] = []
+        self._data: list[bytes] = []
+        self._ended_with = b""
 
     def feed(self, received: bytes) -> list[str]:
         """The events that these bytes complete. No bytes mean the end, which completes the last one."""
-        text = self._decode(received) if received else self._decode(b"", True) + "\n\n"
-        lines = text.split("\n")
-        rest = lines.pop()
-        if lines and self._line:
-            lines[0] = "".join(self._line) + lines[0]
-            self._line.clear()
+        received = received or b"\n\n"
+        lines = received.splitlines()
+        if self._ended_with == b"\r" and received.startswith(b"\n"):  # One line end, cut in two.
+            del lines[0]
+        self._ended_with = received[-1:]
+        rest = b"" if self._ended_with in (b"\n", b"\r") else lines.pop()
+        if self._unfinished and lines:
+            lines[0], self._unfinished = b"".join([*self._unfinished, lines[0]]), []
         if rest:
-            self._line.append(rest)
-        events = []
-        data = self._data
+            self._unfinished.append(rest)
+
+        events, data = [], self._data
         for line in lines:
-            if line.startswith("data: "):
-                data.append(line[6:])
-            elif not line:
-                if data:
-                    events.append("\n".join(data))
-                    data.clear()
-            elif line.startswith("data:") or line == "data":
-                data.append(line[5:])
+            if line:
+                name, _, value = line.partition(b":")
+                if name in _DATA:
+                    data.append(value.removeprefix(b" "))
+            elif data:
+                events.append(b"\n".join(data).decode("utf-8", "replace"))
+                data.clear()
         return events

@@ -10,10 +10,12 @@ _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_ATTACHMENT = 1500
 _ATTACHMENTS = ("document", "file", "image", "image_url")
 _ALSO_CALLED = {
-    "cached_tokens": ("cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens"),
-    "cache_write_tokens": ("cache_creation_input_tokens",),
+    "cached_tokens": "cached_tokens",
+    "num_cached_tokens": "cached_tokens",
+    "prompt_cache_hit_tokens": "cached_tokens",
+    "cache_creation_input_tokens": "cache_write_tokens",
 }
-"""For OpenAI's `prompt_tokens_details`, what others put beside the three counts."""
+"""What others put beside the three counts, with its name in OpenAI's `prompt_tokens_details`."""
 
 
 def count(value: object) -> int:
@@ -30,12 +32,11 @@ def read_usage(usage: object) -> JsonObject | None:
     completion = usage["completion_tokens"] = max(completion, total - prompt) if prompt else completion
     usage["total_tokens"] = max(total, prompt + completion)
     for name in ("prompt_tokens_details", "completion_tokens_details"):
-        if not isinstance(usage.get(name), dict | None):
+        if usage.get(name) is not None and not isinstance(usage[name], dict):
             del usage[name]
-    for name, others in _ALSO_CALLED.items():
-        for other in others:
-            if other in usage and not (details := usage.get("prompt_tokens_details") or {}).get(name):
-                usage["prompt_tokens_details"] = details | {name: count(usage[other])}
+    for other, name in _ALSO_CALLED.items():
+        if other in usage and not (details := usage.get("prompt_tokens_details") or {}).get(name):
+            usage["prompt_tokens_details"] = details | {name: count(usage[other])}
     return usage if usage["total_tokens"] else None
 
 

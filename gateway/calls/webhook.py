@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from html import escape
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-import aiohttp
 import msgspec
 import standardwebhooks
 from msgspec import Struct
@@ -22,12 +23,16 @@ from gateway.config.webhook import WebhookSettings
 from gateway.core.errors import StoreUnavailable
 from gateway.core.json import JsonObject, as_text, encode
 from gateway.core.records import ApprovalRecord, CallRecord, Outcome
+from gateway.core.retry_after import retry_after
 from gateway.core.tasks import Tasks
 from gateway.core.text import printable
 from gateway.core.units import DAY
 from gateway.runtime.snapshot import Snapshots
 from gateway.store.base import ANY, Change, Document, Documents
 from gateway.store.upkeep import repeat
+
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +76,7 @@ class Webhook:
         self._tasks = Tasks()
         self._sending: set[str] = set()
         self._woken = asyncio.Event()
-        self._session: aiohttp.ClientSession | None = None
+        self._session: ClientSession | None = None
 
     def outgoing(self, records: Iterable[CallRecord]) -> Iterator[Change]:
         """The events for calls that were held or have ended, to be committed with them."""
@@ -161,6 +166,7 @@ class Webhook:
 
     async def _post(self, settings: WebhookSettings, name: str, body: bytes) -> tuple[str, float]:
         """One try: what went wrong, and how many seconds the receiver asked us to wait."""
+        aiohttp = await asyncio.to_thread(import_module, "aiohttp")  # Many gateways never need it.
         if self._session is None:
             jar = aiohttp.DummyCookieJar()
             self._session = aiohttp.ClientSession(
@@ -171,9 +177,8 @@ class Webhook:
             async with self._session.post(
                 url, data=io.BytesIO(body), headers=_headers(settings, name, body), allow_redirects=False
             ) as response:
-                wait = response.headers.get("retry-after", "")
                 problem = "" if 200 <= response.status < 300 else f"status {response.status}"
-                return problem, float(wait) if wait.isdecimal() else 0.0
+                return problem, retry_after(response.headers) or 0.0
         except (aiohttp.ClientError, TimeoutError) as error:
             return type(error).__name__, 0.0  # Its message may hold the URL.
 

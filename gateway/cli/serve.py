@@ -12,15 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import httptools
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.supervisors import Multiprocess
 
-from gateway.api.routes import WEBSOCKET_PATH
 from gateway.app import Gateway
 from gateway.cli import options
+from gateway.cli.http import HttpProtocol
 from gateway.config.load import Config, load_config
 from gateway.core.errors import ConfigError, Fault
 from gateway.telemetry.logs import configure_logging
@@ -120,64 +118,14 @@ def _drop_stalled_readers(listener: socket.socket, config: Config) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
 
 
-class _Http(HttpToolsProtocol):
-    """Serves a request that offers another protocol, as Java's client does, in HTTP/1.1.
-
-    The parser takes the body for the other protocol, so the request is read again without the offer.
-    The one offer that is taken is that of a WebSocket, on the route that has one.
-    """
-
-    def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        while data:
-            try:
-                data = self._parse(data)
-            except httptools.HttpParserError:
-                self.send_400_response("The request is not valid HTTP/1.1.")
-                return
-
-    def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
-
-    def _parse(self, data: bytes) -> bytes:
-        """Returns what must be parsed again."""
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            method, version = self.parser.get_method(), self.parser.get_http_version().encode()
-            if method == b"CONNECT":
-                self.send_400_response("The gateway is not a proxy.")
-                return b""
-            path = self.url.partition(b"?")[0]
-            if (method, path, self._get_upgrade()) == (b"GET", WEBSOCKET_PATH.encode(), b"websocket"):
-                self._open_websocket()
-                return b""
-            fields = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
-            self.parser = httptools.HttpRequestParser(self)
-            rest = data[upgrade.args[0] :]
-            return b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, fields, rest)
-        return b""
-
-    def _open_websocket(self) -> None:
-        from gateway.cli.websocket import GracefulWebSocket  # Many gateways never need its library.
-
-        self.ws_protocol_class, self.scope["method"] = GracefulWebSocket, "GET"
-        self.handle_websocket_upgrade()
-
-
 def _uvicorn(factory: partial[ASGIApp], config: Config, workers: int) -> uvicorn.Config:
     return uvicorn.Config(
         factory,
         factory=True,
         workers=workers,
         lifespan="on",
-        http=_Http,
-        ws="none",  # `_Http` loads it.
+        http=HttpProtocol,
+        ws="none",  # `HttpProtocol` loads it.
         ws_max_size=config.settings.limits.request_size,
         ws_per_message_deflate=False,  # It would run on the event loop.
         log_config=None,

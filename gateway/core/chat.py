@@ -90,8 +90,8 @@ class CallPiece(Struct, frozen=True):
 class Delta(Struct):
     """The chunks of a stream that arrived together, cut down to what a client may see at once.
 
-    Each has a list `choices`, and each choice an `index`, a `delta` and a null `finish_reason`. Calls, usage,
-    `role` and the backend's `id`, `object`, `created` and `model` are gone, with chunks that had no more.
+    Each has a list `choices`, and each choice an `index`, a `delta` and a null `finish_reason`. Calls, usage
+    and `role` are gone, with chunks that had no more. A front end puts its own `id` and `model` on them.
     """
 
     chunks: list[JsonObject]

@@ -2,8 +2,7 @@
 
 import gc
 import hashlib
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from operator import countOf
 from typing import Any
 
@@ -13,6 +12,8 @@ JsonObject = dict[str, Any]
 
 encode = msgspec.json.encode
 decode = msgspec.json.decode
+_held_by = gc.get_referents
+"""Of decoded values, all that they hold directly. It is ten times as fast as a loop in Python."""
 
 DEEPEST = 128
 """What nests deeper might be read, and then overflow the stack where it is masked or written."""
@@ -46,16 +47,15 @@ def parse_json(json: bytes | str, deepest: int = DEEPEST, decode: Callable[[Any]
 
 def nested_deeper(value: object, limit: int) -> bool:
     """Whether more than `limit` arrays and objects lie one inside another."""
-    return any(isinstance(each, dict | list) for each in next(islice(_levels(value), limit, None), ()))
+    level = [value]
+    for _ in range(limit):
+        if not (level := _held_by(*level)):
+            return False
+    return any(isinstance(each, dict | list) for each in level)
 
 
 def count_objects(value: object) -> int:
-    return sum(countOf(map(type, level), dict) for level in _levels(value))
-
-
-def _levels(value: object) -> Iterator[list[Any]]:
-    """A decoded value; then all that it holds; then all that those hold, and so on."""
-    level = [value]
+    count, level = 0, [value]
     while level:
-        yield level
-        level = gc.get_referents(*level)  # Ten times as fast as a loop in Python.
+        count, level = count + countOf(map(type, level), dict), _held_by(*level)
+    return count

@@ -1,5 +1,6 @@
 """What the gateway says and understands in a chat. A policy can set all of it, for other languages."""
 
+from functools import cached_property
 from string import Formatter
 from typing import Annotated, Self
 
@@ -80,6 +81,13 @@ class Words(Section):
             if word.casefold() in consent:
                 raise ValueError(f'"{word}" cannot both accept and refuse')
         return self
+
+    @cached_property
+    def openings(self) -> tuple[str, ...]:
+        """Every answer begins with one of these, once its case is folded."""
+        return tuple(
+            word.casefold() for word in (*self.yes, *self.no, *self.always, *self.approve, *self.deny)
+        )
 
     def duration(self, seconds: float) -> str:
         """In the largest unit that is exact or that fits twice: "1 hour", "90 minutes", "2 hours"."""

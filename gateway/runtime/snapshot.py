@@ -1,6 +1,7 @@
 """All that a reload replaces at once."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from gateway.auth.authenticator import Authenticator
 from gateway.backends.router import Router
@@ -11,7 +12,7 @@ from gateway.policy.load import Review
 from gateway.policy.policy import Policy
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Snapshot:
     """One version of both files. A turn keeps the one that it began with; a held call meets the latest."""
 
@@ -20,15 +21,15 @@ class Snapshot:
     auth: Authenticator
     router: Router
 
-    @property
+    @cached_property
     def settings(self) -> Settings:
         return self.config.settings
 
-    @property
+    @cached_property
     def policy(self) -> Policy:
         return self.review.policy
 
-    @property
+    @cached_property
     def tools(self) -> frozenset[str]:
         """Those that may run: the policy was checked against them, and no mismatch touches them."""
         return self.review.clearance.tools

@@ -47,7 +47,7 @@ class UserReply(Struct, frozen=True):
 def read_reply(message: JsonObject, words: Words, *, last_line: bool) -> UserReply | None:
     """`yes`, `always`, `no [reason]`, `approve ID` or `deny ID [reason]`. Anything else is not an answer."""
     text = _own_words(message, wrapped=last_line).strip()
-    if not text or len(text) > _LONGEST:
+    if len(text) > _LONGEST or not text.casefold().startswith(words.openings):
         return None
     for approved, verbs in (True, words.approve), (False, words.deny):
         if (rest := _after(text, verbs)) and (named := _ID.match(rest)):

@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 _PROVIDER_FIELDS = {"web_search_options": "web_search", "mcp_servers": "mcp"}
 
-
 _OPENINGS = 8
 """How many of a conversation's first messages are tried for words that find a tool."""
 
@@ -68,10 +67,10 @@ class Offer:
     ) -> None:
         self.theirs = theirs
         policy, roles = context.snapshot.policy, context.caller.user.roles
-        self.ruled = frozenset(
-            name for name in (theirs if policy.rules_clients else ()) if policy.rules_for(roles, name, True)
-        )
+        self.ruled: frozenset[str] = frozenset()
         """Those of the client's tools that a rule covers."""
+        if policy.rules_clients:
+            self.ruled = frozenset(name for name in theirs if policy.rules_for(roles, name, True))
         self.forced = _forces_a_tool(request.fields.get("tool_choice"))
         """Whether the client demands a call."""
         self.tools_off = context.caller.side_task or request.fields.get("tool_choice") == "none"
@@ -79,8 +78,10 @@ class Offer:
         self._messages = request.messages
         self._menu = menu
         self._client_tools = request.fields.get("tools") or []
+        self.clashes = menu.tools.keys() & theirs
+        """The client's tools that take the place of ours."""
         self._room = context.settings.loop.tools_shown - len(self._client_tools)
-        count = len(menu.tools) - sum(name in menu.tools for name in theirs)
+        count = len(menu.tools) - len(self.clashes)
         self.has_ours = not self.tools_off and count > 0 and self._room > 0
         self._search: SearchTool | None = None
         if self.has_ours and count > self._room:
@@ -99,25 +100,25 @@ class Offer:
                     self._first = found
                     break
 
-    def fields(self, steps: Iterable[Step]) -> JsonObject:
-        """The request's fields, with both kinds of tool in them."""
+    def fields(self, steps: Iterable[Step]) -> tuple[JsonObject, dict[str, tuple[str, ...]] | None]:
+        """The request's fields, with both kinds of tool in them; and `RoundRequest.found`."""
         if not self.has_ours:
-            return self._fields if self._client_tools else _without_tool_options(self._fields)
+            return self._fields if self._client_tools else _without_tool_options(self._fields), None
+        added = None
         if self._search:
-            found = self._found(self._searches(self._search.name, steps))
-            ours = [_encoded(self._search), *map(self._menu.encoded, found)]
+            searches = self._searches(self._search.name, steps)
+            shown = self._shown(searches)
+            ours = [_encoded(self._search), *map(self._menu.encoded, shown)]
+            added = self._added(searches, shown)
         elif self._client_tools:
             ours = [self._menu.encoded(name) for name in self._menu.tools if name not in self.theirs]
         else:
-            return {**self._fields, "tools": self._menu.whole}
-        return {**self._fields, "tools": [*self._client_tools, *ours]}
+            return {**self._fields, "tools": self._menu.whole}, None
+        return {**self._fields, "tools": [*self._client_tools, *ours]}, added
 
-    def added(self, steps: Iterable[Step]) -> dict[str, tuple[str, ...]] | None:
-        """The tools that each search has added to the list, by its call's id. None if there is no search."""
-        if self._search is None:
-            return None
-        searches = self._searches(self._search.name, steps)
-        new = set(self._found(searches)).difference(self._demanded(), self._first)
+    def _added(self, searches: Mapping[str, list[str]], shown: list[str]) -> dict[str, tuple[str, ...]]:
+        """The tools that each search has added to the list, by its call's id."""
+        new = set(shown).difference(self._demanded(), self._first)
         added = {}
         for call_id, names in searches.items():
             added[call_id] = tuple(name for name in names if name in new)
@@ -128,7 +129,7 @@ class Offer:
         calls = ((step, call) for step in steps for call in step.message.calls if call.name == search)
         return {call.id: names_in(step.results.get(call.id, "")) for step, call in calls}
 
-    def _found(self, searches: Mapping[str, list[str]]) -> list[str]:
+    def _shown(self, searches: Mapping[str, list[str]]) -> list[str]:
         """Where the room is short, the newest finds stay, and of one search the best."""
         finds = [[*self._demanded(), *self._first], *searches.values()]
         by_rank = (name for names in [self._demanded(), *reversed(finds)] for name in names)
@@ -177,11 +178,11 @@ class Offers:
                 f'n above 1 cannot be used with the tool "{min(offer.ruled)[:64]}", which the policy covers.'
             )
             raise BadRequest(message, code="unsupported_value", param="n")
-        if not offer.tools_off and (clashes := [name for name in theirs if name in menu.tools]):
-            self._report(clashes)
+        if not offer.tools_off and offer.clashes:
+            self._report(offer.clashes)
         return offer
 
-    def _report(self, clashes: list[str]) -> None:
+    def _report(self, clashes: set[str]) -> None:
         self._telemetry.count("tool_clash")
         for name in clashes:
             if name not in self._clashes:
@@ -231,10 +232,9 @@ def _client_names(request: TurnRequest, snapshot: Snapshot) -> frozenset[str]:
     names = set()
     for position, tool in enumerate(request.fields.get("tools") or ()):
         kind = str(tool.get("type", "function"))
-        if is_provider_tool(tool):
-            continue
         if kind not in ("function", "custom"):
-            names.add(str(tool.get("name")))
+            if not is_provider_tool(tool):
+                names.add(str(tool.get("name")))
         elif isinstance(tool.get(kind), dict) and isinstance(name := tool[kind].get("name"), str):
             names.add(name)
         else:

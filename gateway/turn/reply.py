@@ -68,7 +68,7 @@ class ReplyBuilder:
         """Once a call of the client's is out, its round is the last."""
         return self._calls.count
 
-    def begin_round(self, prompt: list[Message]) -> None:
+    def begin_stream(self, prompt: list[Message]) -> None:
         self._held = []
         self._calls = _StreamedCalls(prompt)
 

@@ -8,12 +8,13 @@ from gateway.calls.approvals import Answer
 from gateway.core.chat import Native
 from gateway.core.json import JsonObject
 
-_RUN_BY_THE_CLIENT = re.compile(r"function|custom|(bash|computer|memory|text_editor)_\d{8}")
+_ANTHROPICS_FOR_CLIENTS = re.compile(r"(bash|computer|memory|text_editor)_\d{8}")
 
 
 def is_provider_tool(tool: JsonObject) -> bool:
     """Whether the provider would run it. Anthropic also defines some types that the client runs."""
-    return not _RUN_BY_THE_CLIENT.fullmatch(str(tool.get("type", "function")))
+    kind = tool.get("type", "function")
+    return kind not in ("function", "custom") and not _ANTHROPICS_FOR_CLIENTS.fullmatch(str(kind))
 
 
 class Retry(Struct, frozen=True):

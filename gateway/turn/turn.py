@@ -4,7 +4,6 @@ import asyncio
 import logging
 import secrets
 import string
-from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import chain
@@ -71,12 +70,15 @@ class Turn:
         self._closed = False
         self._rounds = 0
         self._failures = 0
-        self._repeats: Counter[str] = Counter()
+        self._in_circles = False
+        self._seen: list[str] = []
+        """A digest of each round's calls and results."""
 
     async def result(self, resume: str | None = None) -> Finished:
-        *_, finished = [event async for event in self.events(resume)]
-        assert isinstance(finished, Finished)
-        return finished
+        async for event in self.events(resume):
+            last = event
+        assert isinstance(last, Finished)
+        return last
 
     async def events(self, resume: str | None = None) -> AsyncGenerator[Event, None]:
         """With `resume`, the turn goes on from that stored round, whose question was answered elsewhere."""
@@ -193,11 +195,11 @@ class Turn:
                 state = await self._after_calls(state.round)
                 continue
             asked = self._round_request()
-            self._reply.begin_round(asked.messages)
             try:
                 async with self._services.quota.metered(self._context) as record:
                     record.prompt = asked.messages
                     if asked.stream:
+                        self._reply.begin_stream(asked.messages)
                         async with aclosing(router.stream(asked, record)) as stream:
                             async for item in stream:
                                 if not isinstance(item, Delta):
@@ -216,22 +218,14 @@ class Turn:
         yield await self._close(state)
 
     def _round_request(self) -> RoundRequest:
-        steps = [*chain(*self._conversation.hidden.values(), self._steps)]
-        fields = self._offer.fields(steps)
+        fields, found = self._offer.fields(chain(*self._conversation.hidden.values(), self._steps))
         if self._why_no_more_rounds(self._rounds + 1) and fields.get("tools"):
             fields = {**fields, "tool_choice": "none"}
         elif self._steps and self._offer.forced:
             fields = {**fields, "tool_choice": "auto"}
         request = self._request
         messages = self._prompt.build(self._steps)
-        return RoundRequest(
-            messages,
-            fields,
-            request.stream,
-            self._streamed_tools(),
-            request.native,
-            found=self._offer.added(steps),
-        )
+        return RoundRequest(messages, fields, request.stream, self._streamed_tools(), request.native, found)
 
     def _streamed_tools(self) -> frozenset[str]:
         """Those of the client's tools whose calls it gets as they arrive, so that nothing can stop them."""
@@ -250,14 +244,16 @@ class Turn:
         self._reply.add_round(reply)
         choice, record_unrun = reply.choices[0], self._services.executor.record_unrun
         calls = [call for each in reply.choices for call in each.message.calls]
+        ours = []
         if calls:
             _mend_ids(calls, messages)
-        # With several choices none of our tools was offered, and the loop could follow only one anyway.
-        ours = [call for call in calls if self._offer.is_judged(call.name) and len(reply.choices) == 1]
+            # With several choices none of our tools was offered, and the loop could follow only one anyway.
+            ours = [call for call in calls if self._offer.is_judged(call.name) and len(reply.choices) == 1]
         if not ours:
             if self._steps or self._notices or _is_wanted_back(choice.message):
                 self._steps.append(Step(random_hex(8), choice.message))
-            await record_unrun(self._context, calls, HANDED_OVER)
+            if calls:
+                await record_unrun(self._context, calls, HANDED_OVER)
             return Finished(self._reply.build(choice.message.calls, choice.finish_reason))
 
         step = Step(
@@ -354,9 +350,8 @@ class Turn:
             if streamed and streamed.approvals == asked.question.approvals:
                 asked = Asked(streamed, streamed=True)
             return Finished(self._reply.build([], "stop"), asked)
-        self._repeats[
-            digest([(c.name, c.arguments, step.results.get(c.id)) for c in step.message.calls])
-        ] += 1
+        self._seen.append(digest([(c.name, c.arguments, step.results.get(c.id)) for c in step.message.calls]))
+        self._in_circles |= self._seen.count(self._seen[-1]) >= _MOST_REPEATS
         self._failures = self._failures + 1 if any(call.outcome in _OUR_FAULT for call in round.calls) else 0
         if self._failures >= self._context.settings.loop.max_consecutive_errors:
             message = f"A tool failed in {self._failures} rounds in a row (loop.max_consecutive_errors)."
@@ -394,7 +389,7 @@ class Turn:
         """Why the round of that number may call no tool."""
         if number > self._context.settings.loop.max_rounds:
             return "the turn has used all of its rounds (loop.max_rounds)"
-        if self._repeats and max(self._repeats.values()) >= _MOST_REPEATS:
+        if self._in_circles:
             return f"the same calls have had the same results {_MOST_REPEATS} times"
         return None
 

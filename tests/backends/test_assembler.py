@@ -176,10 +176,12 @@ def test_a_finish_reason_that_means_failure_is_one():
         assemble(chunk(content="a"), chunk("error"))
 
 
-def test_a_client_sees_neither_calls_nor_usage_nor_the_backends_ids():
+def test_a_client_sees_neither_calls_nor_usage_and_a_reply_has_no_ids_of_the_backend():
     assembler = Assembler("assistant")
     full = chunk("stop", role="assistant", content="a", tool_calls=[fragment("look", "{}")])
     full |= {"id": "x", "model": "m", "usage": {"prompt_tokens": 1}, "provider": "p"}
-    visible = {"provider": "p", "choices": [{"index": 0, "delta": {"content": "a"}, "finish_reason": None}]}
-    assert assembler.add(full) == visible
+    visible = assembler.add(full)
+    assert visible["choices"] == [{"index": 0, "delta": {"content": "a"}, "finish_reason": None}]
+    assert (visible["provider"], visible.get("usage")) == ("p", None)
+    assert assembler.reply().extra == {"provider": "p"}
     assert assembler.add(chunk(role="assistant", content="") | {"provider": "p"}) is None

@@ -91,12 +91,13 @@ def test_a_reply_and_its_deltas_have_their_stated_types(sent):
     with suppress(Failure):
         for document in [sent] if whole else sent:
             if chunk := assembler.add(read_object(json.dumps(document)), whole=whole):
-                assert not chunk.keys() & {"id", "usage", "error"}
+                assert not chunk.keys() & {"usage", "error"}
                 for choice in chunk["choices"]:
                     assert (type(choice["index"]), choice["finish_reason"]) == (int, None)
                     assert isinstance(choice["delta"].get("content"), str | list | None)
                     assert "tool_calls" not in choice["delta"]
         reply = assembler.reply()
+        assert not reply.extra.keys() & {"id", "choices", "usage", "error"}
         assert msgspec.json.decode(msgspec.json.encode(reply), type=Reply) == reply
         assert reply.choices
         assert all(isinstance(choice.message.content, str | list | None) for choice in reply.choices)

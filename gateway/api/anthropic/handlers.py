@@ -33,7 +33,7 @@ async def create_message(services: Services, context: RequestContext, http: Http
     if not request.stream:
         return whole_message(await turn.result(), context.record, thinking=body.asks_for_thinking)
     stream = MessageStream(context.record, thinking=body.asks_for_thinking)
-    return EventStream(stream.render(turn.events()), _failure, _PING)
+    return EventStream(turn.events(), stream.render, _failure, _PING)
 
 
 async def count_tokens(services: Services, context: RequestContext, http: Http) -> JsonObject:

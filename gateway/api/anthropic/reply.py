@@ -1,8 +1,5 @@
 """A turn's events as one message, or as the stream that builds it."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-
 from gateway.api.http import named_event
 from gateway.backends.apis.messages import blocks_of
 from gateway.backends.objects import objects_in, stated
@@ -56,15 +53,13 @@ class MessageStream:
         start: JsonObject = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(None)}
         self._emit("message_start", message=_head(record) | start)
 
-    async def render(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[bytes, None]:
-        async with aclosing(events):
-            async for event in events:
-                for part in parts(event, streamed=True):
-                    self._add(part)
-                if isinstance(event, Finished):
-                    self._finish(event)
-                unsent, self._unsent = self._unsent, []
-                yield b"".join(unsent)
+    def render(self, event: Event) -> bytes:
+        for part in parts(event, streamed=True):
+            self._add(part)
+        if isinstance(event, Finished):
+            self._finish(event)
+        unsent, self._unsent = self._unsent, []
+        return b"".join(unsent)
 
     def _add(self, part: Part) -> None:
         match part:

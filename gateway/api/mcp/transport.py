@@ -172,28 +172,29 @@ async def _respond(exchange: Exchange, serving: _Serving) -> EventStream | None:
         async with asyncio.timeout(_STREAM_AFTER):
             first = await exchange.outbox.get()
     except TimeoutError:
-        return _stream(exchange, serving, b"")
+        return _stream(exchange, serving, None)
     except asyncio.CancelledError:
         serving.cancel()
         raise
     if first:
-        return _stream(exchange, serving, _event(first))
+        return _stream(exchange, serving, first)
     status, response = serving.result()
     await exchange.http.respond(encode(response), status)
     return None
 
 
-def _stream(exchange: Exchange, serving: _Serving, first: bytes) -> EventStream:
-    async def events() -> AsyncGenerator[bytes, None]:
+def _stream(exchange: Exchange, serving: _Serving, first: JsonObject | None) -> EventStream:
+    async def messages() -> AsyncGenerator[JsonObject, None]:
         try:
-            yield first
+            if first:
+                yield first
             while message := await exchange.outbox.get():
-                yield _event(message)
-            yield _event(serving.result()[1])
+                yield message
+            yield serving.result()[1]
         finally:
             serving.cancel()
 
-    return EventStream(events(), lambda error: _event(error_body(error, exchange.request_id)))
+    return EventStream(messages(), _event, lambda error: _event(error_body(error, exchange.request_id)))
 
 
 def _event(message: JsonObject) -> bytes:

@@ -1,7 +1,6 @@
 """`/v1/chat/completions`: a turn, rendered as one completion or as a stream of chunks."""
 
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -56,7 +55,7 @@ async def create_completion(
     if not request.stream:
         return completion(await turn.result(), context.record)
     usage = bool(body.stream_options and body.stream_options.include_usage)
-    return EventStream(_Chunks(context.record, usage=usage).render(turn.events()), _failure)
+    return EventStream(turn.events(), _Chunks(context.record, usage=usage).render, _failure)
 
 
 def _check_roles(messages: list[Any]) -> None:
@@ -95,13 +94,14 @@ class _Chunks:
         self._opened: set[int] = set()
         self._calls_begun = 0
 
-    async def render(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[bytes, None]:
-        async with aclosing(events):
-            async for event in events:
-                if isinstance(event, Delta):
-                    yield self._encode([*event.chunks, *map(self._call_chunk, event.calls)])
-                elif isinstance(event, Finished):
-                    yield self._encode(self._closing(event)) + b"data: [DONE]\n\n"
+    def render(self, event: Event) -> bytes:
+        if isinstance(event, Delta):
+            if event.calls:
+                event.chunks += map(self._call_chunk, event.calls)
+            return self._encode(event.chunks)
+        return (
+            self._encode(self._closing(event)) + b"data: [DONE]\n\n" if isinstance(event, Finished) else b""
+        )
 
     def _call_chunk(self, piece: CallPiece) -> JsonObject:
         if piece.position == self._calls_begun:
@@ -124,13 +124,15 @@ class _Chunks:
         return chunks
 
     def _encode(self, chunks: list[JsonObject]) -> bytes:
+        events = []
         for chunk in chunks:
             chunk.update(self._head)
             for choice in chunk["choices"]:
                 if choice["index"] not in self._opened:
                     self._opened.add(choice["index"])
                     choice["delta"]["role"] = "assistant"
-        return b"data: %b\n\n" % b"\n\ndata: ".join(map(encode, chunks))
+            events.append(b"data: %b\n\n" % encode(chunk))
+        return b"".join(events)
 
 
 def _head(kind: str, record: RequestRecord) -> JsonObject:

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from gateway.backends.fit.parts import MARKER, as_users, fit_parts, parts_of, simplest, text_part
 from gateway.backends.fit.rules import Rules
 from gateway.backends.fit.tools import INPUT, Toolset
-from gateway.core.chat import AssistantMessage, Message, text_of
+from gateway.core.chat import Message, text_of
 from gateway.core.errors import BadRequest
 from gateway.core.json import JsonObject, as_text, decode, encode, parse_json
 
@@ -20,7 +20,9 @@ INSTRUCTIONS = ("system", "developer")
 FOUND = "found_tools"
 """On a search's result, the definitions of the tools that are declared there."""
 
-_ALWAYS = frozenset({"role", "content", "tool_calls", "tool_call_id"})
+_OF_A_TEXT = frozenset({"role", "content"})
+_OF_A_RESULT = _OF_A_TEXT | {"tool_call_id"}
+_ALWAYS = _OF_A_RESULT | {"tool_calls"}
 _FOR_CLIENTS = frozenset({"annotations", "approvals", "channel", "parsed"})
 """What a reply has, and no server wants back."""
 _ANOTHERS = _FOR_CLIENTS | {"content_blocks", "is_error", "phase", "reasoning_items", "thinking_blocks"}
@@ -40,7 +42,7 @@ Found = Mapping[str, list[JsonObject]]
 """Definitions of tools, by the id of the call that found them."""
 
 
-class _Awaited(Struct):
+class _Awaited(Struct, gc=False):
     """A call whose result has not come yet."""
 
     sent_id: str
@@ -62,13 +64,13 @@ def fit_history(
     """`model` is the configured one that will read it, which alone gets back what it attached."""
     history = _History(rules, tools, found)
     for message in messages:
-        if isinstance(message, AssistantMessage):
+        if isinstance(message, dict):
+            history.add(message, False)
+        else:
             own = message.origin == model
             # Its cache marker is the client's, whoever said the message.
             marker = {MARKER: message.extra[MARKER]} if MARKER in message.extra else {}
             history.add(message.wire(extra=own) | marker, own)
-        else:
-            history.add(message, False)
     history.end_results()
     return history.messages
 
@@ -86,7 +88,8 @@ class _History:
 
     def add(self, message: JsonObject, own: bool) -> None:
         role = message["role"]
-        if len(message) != 2 or type(message.get("content")) is not str:
+        plain = message.keys() == (_OF_A_RESULT if role == "tool" else _OF_A_TEXT)
+        if not plain or type(message["content"]) is not str:
             message = self._known_fields(message, own)
         if role == "tool":
             self._add_result(message)
@@ -175,7 +178,7 @@ class _History:
             )
         if calls := message.pop("tool_calls", None):
             calls = calls if isinstance(calls, list) else [None]
-            message |= {"content": content or None, "tool_calls": [self._call(call) for call in calls]}
+            message["content"], message["tool_calls"] = content or None, list(map(self._call, calls))
         elif not rules.empty_messages and _is_blank(content) and "content_blocks" not in message:
             return
         if rules.reasoning == "required":
@@ -242,7 +245,9 @@ class _History:
             content = simplest(parts, self._rules)
         if found := self._found.pop(call_id, None):
             message = message | {FOUND: found}
-        self.messages.append(message | {"tool_call_id": call.sent_id, "content": content})
+        if content is not message["content"] or call.sent_id != message.get("tool_call_id"):
+            message = message | {"tool_call_id": call.sent_id, "content": content}
+        self.messages.append(message)
 
     def _without_media(self, parts: list[JsonObject]) -> list[JsonObject]:
         if not (media := [part for part in parts if part["type"] != "text"]):

@@ -68,6 +68,8 @@ def fit(request: RoundRequest, rules: Rules, model: str) -> Fitted:
     betas = _betas(native, body) if rules.claude else ()
     if api := APIS.get(rules.api):
         body = api.request(body, rules)
+    elif body.get("tools") is tools.definitions:
+        body["tools"] = tools.encoded
     if native and native.api == rules.api:
         _add_native(native.fields, body)
     return Fitted(rules, body, tools, betas)

@@ -3,11 +3,12 @@
 import hashlib
 import re
 from collections.abc import Container, Iterable
+from functools import cached_property
 from threading import Lock
 from typing import Any
 
 from cachetools import LRUCache, cached
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from gateway.backends.fit.parts import MARKER
 from gateway.backends.fit.rules import Rules
@@ -51,6 +52,10 @@ class Toolset:
                 self._add(name, tool)
             elif rules.provider_tools and rules.provider_tools.fullmatch(str(tool.get("type"))):
                 self.definitions.append(tool)
+
+    @cached_property
+    def encoded(self) -> Raw:
+        return Raw(encode(self.definitions))
 
     def alias(self, name: str) -> str:
         """Also of a name that is no longer on offer, or that a model made up."""

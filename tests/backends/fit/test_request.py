@@ -15,7 +15,7 @@ from gateway.backends.fit.request import fit
 from gateway.backends.fit.rules import direct_rules, litellm_rules
 from gateway.core.chat import AssistantMessage, Native, RoundRequest, ToolCall
 from gateway.core.errors import BadRequest
-from gateway.core.json import encode
+from gateway.core.json import decode, encode
 from tests.backends.test_mangled import slots
 from tests.support.wire import HELLO
 
@@ -40,7 +40,7 @@ LOOK = {"type": "function", "function": {"name": "look", "parameters": {"propert
 
 
 def body(rules=UNKNOWN, messages=HELLO, **fields):
-    return fit(RoundRequest(messages, fields, False), rules, "assistant").body
+    return decode(encode(fit(RoundRequest(messages, fields, False), rules, "assistant").body))
 
 
 def called(name="look", arguments="{}", id="c1"):

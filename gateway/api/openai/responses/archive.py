@@ -6,10 +6,11 @@ and all before it, so that the next request writes the same ones again.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import Generic, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 from xxhash import xxh3_128_hexdigest
 
 from gateway.api.http import check_amount, check_length
@@ -23,7 +24,10 @@ from gateway.store.base import Member
 from gateway.turn.idempotency import erase_reply
 from gateway.turn.services import Services
 
+T = TypeVar("T")
+
 _BLOCK_SIZE = 16 * KIB
+_AT_A_TIME = 64
 _REACH = 32
 """How many earlier links each one names, so that one read fetches that many."""
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
@@ -39,14 +43,15 @@ class TurnIds(Struct, frozen=True, omit_defaults=True):
     reply: str = ""
 
 
-class _Link(Struct, omit_defaults=True):
+class _Link(Struct, Generic[T], omit_defaults=True):
     before: list[str]
-    added: list[items.Item]
+    added: list[T]
+    """Items, which are already encoded when it is written."""
     response: JsonObject = {}
     turn: TurnIds = TurnIds()
 
 
-_decode = msgspec.json.Decoder(_Link).decode
+_decode = msgspec.json.Decoder(_Link[items.Item]).decode
 
 
 class Archive:
@@ -89,16 +94,10 @@ class Archive:
         """False if the client wants none stored, or the store is down, which must not cost it its answer."""
         if not response["store"]:
             return False
-        added, start, size = self._added, 0, 0
         try:
-            # What is new stays with the response, and is deleted with it.
-            for end in range(1, items.history_length(added) + 1):
-                size += len(encode(added[end - 1]))
-                if size >= _BLOCK_SIZE:
-                    block = encode(_Link(self._before, added[start:end]))
-                    await self._write(xxh3_128_hexdigest(block), block)
-                    start, size = end, 0
-            await self._write(response["id"], encode(_Link(self._before, added[start:], response, turn)))
+            links = list(self._links(response, turn))
+            for start in range(0, len(links), _AT_A_TIME):
+                await self._store.remember(*links[start : start + _AT_A_TIME])
         except StoreUnavailable:
             self._telemetry.count("store_error")
             return False
@@ -129,21 +128,34 @@ class Archive:
         }
         return [_referred(item.id, known) if isinstance(item, items.Reference) else item for item in given]
 
-    async def _write(self, name: str, link: bytes) -> None:
-        await self._store.remember(Member(self._user, _key(name), "", link, self._keep))
-        self._before = [*self._before, name][-_REACH:]
+    def _links(self, response: JsonObject, turn: TurnIds) -> Iterator[Member]:
+        """The history in blocks, and then the response. What is new stays with it, and is deleted with it."""
+        before, history = self._before, items.history_length(self._added)
+        added: list[Raw] = []
+        size = 0
+        for position, item in enumerate(self._added):
+            added.append(Raw(encoded := encode(item)))
+            size += len(encoded)
+            if size >= _BLOCK_SIZE and position < history:
+                block = encode(_Link(before, added))
+                name = xxh3_128_hexdigest(block)
+                yield Member(self._user, _key(name), "", block, self._keep)
+                before, added, size = [*before, name][-_REACH:], [], 0
+        yield Member(
+            self._user, _key(response["id"]), "", encode(_Link(before, added, response, turn)), self._keep
+        )
 
-    async def _get(self, response_id: str) -> _Link:
+    async def _get(self, response_id: str) -> _Link[items.Item]:
         if link := await self._find(response_id):
             return link
         raise NotFound(f"You have no stored response {response_id[:64]!a}.", code="response_not_found")
 
-    async def _find(self, response_id: str) -> _Link | None:
+    async def _find(self, response_id: str) -> _Link[items.Item] | None:
         if not _RESPONSE_ID.fullmatch(response_id):
             return None
         return (await self._read([response_id])).get(response_id)
 
-    async def _read(self, names: Collection[str]) -> dict[str, _Link]:
+    async def _read(self, names: Collection[str]) -> dict[str, _Link[items.Item]]:
         found = await self._store.recall(self._user, list(map(_key, names)))
         return {name: _decode(link) for name in names for link in found.get(_key(name), ()) if link}
 

@@ -39,7 +39,7 @@ async def create_response(
     delivery = await prepare(services, context, http, idempotency, options, archive)
     if not options.body.stream:
         return await delivery.whole()
-    return EventStream(delivery.pieces(), delivery.failure, keep_alive(http))
+    return EventStream(delivery.run(), Events.take, delivery.failure, keep_alive(http))
 
 
 async def prepare(
@@ -198,11 +198,12 @@ class Delivery:
         self._archive = archive
 
     async def whole(self) -> JsonObject:
-        async for _ in self.pieces():
+        async for _ in self.run():
             pass
         return self._response
 
-    async def pieces(self) -> AsyncGenerator[bytes, None]:
+    async def run(self) -> AsyncGenerator[Events, None]:
+        """Yields whenever there may be events to take."""
         self._announce("created")
         self._announce("in_progress")
         async with aclosing(self._turn.events()) as events:
@@ -213,7 +214,7 @@ class Delivery:
                     turn = TurnIds(event.note, event.steps, self._context.caller.end_user, event.turn)
                     self._response["store"] = await self._archive.save(self._response, turn)
                     self._announce(self._response["status"])
-                yield self._events.take()
+                yield self._events
 
     def failure(self, error: GatewayError) -> bytes:
         self._builder.fail(error)

@@ -182,11 +182,13 @@ class _Exchange:
         idempotency = await begin_turn(services, context, http)
         options = Options(without(fields, "type", "generate", "stream_id") | {"stream": True})
         if envelope.generate:
-            pieces = (await prepare(services, context, http, idempotency, options, archive)).pieces()
+            events = (await prepare(services, context, http, idempotency, options, archive)).run()
         else:
-            pieces = _warm_up(context, options, archive)
+            events = _warm_up(context, options, archive)
         # No `response.failed` follows the error: a client would take it for the end of its next response.
-        return EventStream(pieces, lambda error: named_event(_error_event(error)), keep_alive(http))
+        return EventStream(
+            events, Events.take, lambda error: named_event(_error_event(error)), keep_alive(http)
+        )
 
     async def _receive(self) -> Message:
         if self._unread:
@@ -206,7 +208,7 @@ class _Exchange:
 
 async def _warm_up(
     context: RequestContext, options: Options, archive: Archive
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[Events, None]:
     """A response with no output, which only holds its input for the one that follows it."""
     context.choose_model(options.body.model)
     tools = Tools(options.body.tools, await read_conversation(context, options, archive))
@@ -217,7 +219,7 @@ async def _warm_up(
     turn = TurnIds(archive.previous.note, end_user=options.end_user or archive.previous.end_user)
     response["store"] = await archive.save(response, turn)
     events.add("response.completed", {"response": response})
-    yield events.take()
+    yield events
 
 
 def _envelope(fields: JsonObject) -> _Envelope:
