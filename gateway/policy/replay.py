@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gateway.config.settings import Settings
 from gateway.config.values import Globs
-from gateway.core.cel.references import ITEM, PAST_CALLS, Path, dotted, fields_read
+from gateway.core.cel.references import ITEM, PAST_CALLS, Path, dotted
 from gateway.core.decision import ConversationFacts, Decision, Effect, Facts, PastCall, RecentCall, ToolFacts
 from gateway.core.json import as_text
 from gateway.core.masking import MASK
@@ -60,6 +60,7 @@ class Replay:
         """The users who made a call whose rules need their earlier ones."""
         self._policy, self._running = policy, running
         self._recorded_as = _same_lookups(policy, running)
+        self._remembering = [rule for rule in running.rules if rule.remember]
         before = running.labels.defined
         self._new_labels = {
             n
@@ -144,9 +145,10 @@ class Replay:
             return self._compare(record, "", old, old)
         tool = ToolFacts(record.tool, record.source, record.read_only, client=not record.source)
         facts = Facts(record.user, tool, record.arguments, _decided_at(record), recent, lookups)
+        facts.conversation = self._conversation(record, earlier)
         gaps, verdicts = {}, []
         for rule in rules:
-            facts.conversation = self._conversation(record, earlier)
+            facts.conversation.typed = dict(record.typed)  # A rule adds to it what it has asked about.
             verdict = policy.verdict(rule, facts)
             unread = any(lookups[key] is None for key in rule.lookup_keys.values())
             gap = _gap(rule, facts, record, self._running.claims)
@@ -180,8 +182,7 @@ class Replay:
             if each.outcome is Outcome.CLIENT:
                 brought |= policy.labels.of_client_tool(each.tool)
             brought |= policy.brought_by(each.user, each.tool, each.outcome, not each.source)
-        asking = [rule for rule in self._running.rules if rule.remember]
-        always = not _was_asked(record) and any(rule.name == record.rule for rule in asking)
+        always = not _was_asked(record) and any(rule.name == record.rule for rule in self._remembering)
         return ConversationFacts(
             id=record.conversation,
             labels=policy.labels.known(
@@ -189,7 +190,7 @@ class Replay:
             ),
             calls=past_calls(PastCall(each.tool, each.arguments, each.outcome) for each in earlier),
             typed=dict(record.typed),
-            remembered=frozenset(rule.fingerprint for rule in asking if always),
+            remembered=frozenset(rule.fingerprint for rule in self._remembering if always),
         )
 
     def _recorded_result(self, record: CallRecord) -> Result:
@@ -266,7 +267,7 @@ def _gap(rule: Rule, facts: Facts, record: CallRecord, recorded_claims: frozense
         return "the arguments could not be read"
     if any(facts.lookups.get(key) is None for key in rule.needed_keys()):
         return "its lookup was not recorded"
-    claims = fields_read((found for each in rule.condition for found in each.references), ("user", "claims"))
+    claims = rule.condition_claims
     if recorded_claims is not None and (
         claims is None or claims - recorded_claims - facts.user.claims.keys()
     ):

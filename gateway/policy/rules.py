@@ -207,6 +207,13 @@ class Rule(Section):
     def condition_paths(self) -> list[Path]:
         return [reference.path for expression in self.condition for reference in expression.references]
 
+    @cached_property
+    def condition_claims(self) -> frozenset[str] | None:
+        """The user's claims that its condition reads; None if that can be any."""
+        return fields_read(
+            (found for each in self.condition for found in each.references), ("user", "claims")
+        )
+
     def needed_keys(self) -> list[str]:
         """Of the lookups that its condition reads. One may be there only for the summary."""
         read = {path[0] for path in self.condition_paths}
