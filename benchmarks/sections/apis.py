@@ -1,6 +1,6 @@
-"""Each API beside Chat Completions, and a backend that speaks Messages beside one that speaks Chat."""
+"""Each API beside Chat Completions, and what a backend's API and a model's price add."""
 
-from benchmarks import workloads
+from benchmarks import config, workloads
 from benchmarks.cost import case, measure, ratio
 from benchmarks.dialects import CHAT, MESSAGES, RESPONSES, UNSTORED
 from benchmarks.load import MODEL
@@ -31,10 +31,13 @@ async def run(rig):
     url = f"{rig.backend}/claude"
     model = {"provider": "anthropic", "model": "claude-sonnet-4-5", "url": url, "api_key": "unused"}
     claude = await rig.gateway("claude", {"models": {MODEL: model}})
+    plain = config.settings(f"{rig.backend}/priced")["models"][MODEL]
+    priced = await rig.gateway("priced", {"models": {MODEL: plain | {"price": {"input": 1, "output": 2}}}})
+    with_price = case(priced, workloads.small)
     chat, anthropic = case(ours, workloads.small), case(claude, workloads.small)
     mcp, tool_round = case(ours, workloads.over_mcp("get_order_status")), case(ours, workloads.read)
-    await measure(rig, [chat, anthropic, mcp, tool_round])
-    await rig.check_spans(ours, claude)
+    await measure(rig, [chat, anthropic, with_price, mcp, tool_round])
+    await rig.check_spans(ours, claude, priced)
     rows = [
         ["a call over MCP", mcp.ms, "a tool round", tool_round.ms, at_most(ratio(mcp, tool_round), 1)],
         [
@@ -44,5 +47,6 @@ async def run(rig):
             chat.ms,
             at_most(ratio(anthropic, chat), None),
         ],
+        ["a model with a price", with_price.ms, "without", chat.ms, at_most(ratio(with_price, chat), None)],
     ]
-    table("MCP and Anthropic: CPU per job", ["case", "ms", "compared with", "ms", "ratio"], rows)
+    table("MCP, Anthropic and prices: CPU per job", ["case", "ms", "compared with", "ms", "ratio"], rows)

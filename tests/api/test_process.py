@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import socket
 import sys
@@ -152,6 +153,22 @@ def test_a_request_that_offers_http_2_is_served_in_http_1(process):
         with socket.create_connection(("127.0.0.1", process.port), timeout=60) as connection:
             connection.sendall(refused)
             assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_a_head_that_waits_for_its_body_holds_up_no_kind_of_response(process):
+    body = json.dumps({"model": "assistant", "messages": [HI]}).encode()
+    post = f"POST /v1/chat/completions HTTP/1.1\r\nhost: gateway\r\nauthorization: Bearer {key('ada')}\r\n"
+    with socket.create_connection(("127.0.0.1", process.port), timeout=60) as connection:
+        connection.sendall(b"HEAD /healthz HTTP/1.1\r\nhost: gateway\r\n\r\n")
+        assert connection.recv(1000).startswith(b"HTTP/1.1 200")
+        connection.sendall(f"{post}content-length: {len(body)}\r\nexpect: 100-continue\r\n\r\n".encode())
+        assert connection.recv(1000) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        empty = b"GET /console HTTP/1.1\r\nhost: gateway\r\n\r\n"
+        connection.sendall(
+            body + empty + b"GET /healthz HTTP/1.1\r\nhost: gateway\r\nconnection: close\r\n\r\n"
+        )
+        with connection.makefile("rb") as answers:
+            assert re.findall(rb"HTTP/1.1 (\d+)", answers.read()) == [b"200", b"303", b"200"]
 
 
 def test_under_a_server_that_drops_such_a_body_the_error_names_the_header(gateway):
