@@ -6,9 +6,10 @@ import socket
 import ssl
 from base64 import b64encode
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from aiohappyeyeballs import start_connection
+from aiohappyeyeballs import AddrInfoType, start_connection
+from cachetools import TTLCache
 from yarl import URL
 
 from gateway.backends.connection import Connection, Pool, Response
@@ -17,6 +18,7 @@ from gateway.config.models import ModelSettings
 from gateway.core.errors import SettingError
 from gateway.core.proxy import proxy_for
 
+_LOOKUP_LASTS = 10.0
 _NEXT_ADDRESS_AFTER = 0.25
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
@@ -50,6 +52,9 @@ class Connections:
     def __init__(self) -> None:
         self._pools: defaultdict[str, Pool] = defaultdict(dict)
         self._open: set[Connection] = set()
+        self._lookups: TTLCache[object, asyncio.Future[Sequence[AddrInfoType]]] = TTLCache(
+            1024, _LOOKUP_LASTS
+        )
         self._trust: asyncio.Future[ssl.SSLContext] | None = None
         self.on_close: set[Callable[[], Awaitable[None]]] = set()
         """Closes the pools that a library keeps for itself."""
@@ -94,8 +99,9 @@ class Connections:
     async def _dial(self, url: URL) -> Connection:
         loop = asyncio.get_running_loop()
         trust = await self._trusted() if url.scheme == "https" else None
-        addresses = await loop.getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
-        connected = await start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
+        connected = await start_connection(
+            await self._addresses(url), happy_eyeballs_delay=_NEXT_ADDRESS_AFTER
+        )
         _, connection = await loop.create_connection(
             lambda: Connection(self._open),
             sock=connected,
@@ -113,6 +119,15 @@ class Connections:
         except BaseException:
             connection.drop()
             raise
+
+    async def _addresses(self, url: URL) -> Sequence[AddrInfoType]:
+        """A burst of new connections shares one lookup, since the system makes only a few at a time."""
+        place = url.raw_host, url.port
+        lookup = self._lookups.get(place)
+        if lookup is None or (lookup.done() and (lookup.cancelled() or lookup.exception())):
+            looking = asyncio.get_running_loop().getaddrinfo(*place, type=socket.SOCK_STREAM)
+            lookup = self._lookups[place] = asyncio.ensure_future(looking)
+        return await asyncio.shield(lookup)
 
     async def _trusted(self) -> ssl.SSLContext:
         """Reading the certificates takes a while, and many gateways never need them."""

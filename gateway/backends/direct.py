@@ -15,7 +15,7 @@ from gateway.backends.sse import EventParser
 from gateway.backends.usage import count
 from gateway.config.models import ModelSettings
 from gateway.core.chat import Delta
-from gateway.core.errors import SettingError
+from gateway.core.errors import SettingError, drop_tracebacks
 from gateway.core.json import JsonObject, encode
 from gateway.core.trace import Trace
 from gateway.core.units import MIB
@@ -94,6 +94,7 @@ class DirectBackend:
                     received = await response.read()
                 except Failure as broken:
                     if broken is response.failure and assembler.finished:  # All that counts has come.
+                        drop_tracebacks(broken)
                         return
                     raise
                 chunks, failure = events.feed(received)

@@ -2,6 +2,7 @@ import asyncio
 import gzip
 import json
 import re
+import socket
 from itertools import pairwise
 from random import Random
 
@@ -92,6 +93,24 @@ async def test_hundreds_of_rounds_are_open_at_once(route, listen):
 
     rounds = await route({"url": await listen(backend)})
     assert set(await asyncio.gather(*(rounds.text() for _ in range(300)))) == {"Hi"}
+
+
+async def test_new_connections_share_a_lookup_unless_it_has_failed(route, listen, monkeypatch):
+    url, loop, asked = await listen(answering(whole())), asyncio.get_running_loop(), []
+    look_up = loop.getaddrinfo
+
+    async def resolver(host, port, **options):
+        asked.append(host)
+        if len(asked) == 1:
+            raise socket.gaierror
+        return await look_up("127.0.0.1", port, **options)
+
+    monkeypatch.setattr(loop, "getaddrinfo", resolver)
+    rounds = await route({"url": url.replace("127.0.0.1", "localhost"), "retries": 0})
+    with pytest.raises(GatewayError, match="did not resolve"):
+        await rounds.text()
+    assert await asyncio.gather(*(rounds.text() for _ in range(20))) == ["Hi"] * 20
+    assert asked.count("localhost") == 2
 
 
 async def test_a_backends_cookie_is_not_sent_with_the_next_request(route, listen):
