@@ -171,7 +171,10 @@ async def mcp_call(client, ref, tool, arguments):
     params = {"name": tool, "arguments": arguments, "_meta": meta}
     data = encode({"jsonrpc": "2.0", "id": ref, "method": "tools/call", "params": params})
     async with client.post_to("mcp", ref, data, headers) as response:
-        reply = decode(await response.read())
+        body = await response.read()
+    if response.content_type == "text/event-stream":  # A slow call ends as the last event of a stream.
+        body = body.rpartition(b"\ndata: ")[2]
+    reply = decode(body)
     client.calls += 1
     expect("result" in reply, f"{client.name} answered {reply}")
     return reply["result"]["content"][0]["text"]
