@@ -41,7 +41,7 @@ def span(span: Span) -> bytes:
             _ENDED,
             ended if ended > started else started,
         ),
-        _template(span.template),
+        span.template.encoded or _encode_once(span.template),
     ]
     for key, value in span.attributes.items():
         if type(value) is int:
@@ -67,10 +67,11 @@ def log_record(name: str, at: float, now: float, body: str, trace: Trace | None)
     return times + _number(2, _SEVERITY_INFO) + _bytes(5, _value(body)) + ids + _text(12, name)
 
 
-@lru_cache(3 * TEMPLATES)
-def _template(template: Template) -> bytes:
+def _encode_once(template: Template) -> bytes:
     kind = template.kind.value + 1  # OTLP keeps 0 for "unspecified".
-    return _text(5, template.name) + _number(6, kind) + _attributes(_SPAN_ATTRIBUTES, template.attributes)
+    attributes = _attributes(_SPAN_ATTRIBUTES, template.attributes)
+    template.encoded = _text(5, template.name) + _number(6, kind) + attributes
+    return template.encoded
 
 
 @lru_cache(4 * TEMPLATES)

@@ -29,13 +29,15 @@ Attributes = Mapping[str, Any]
 """Those that are None or empty are left out."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Template:
     """What many spans have in common, such as those of one user on one route. It is made and encoded once."""
 
     name: str
     kind: SpanKind
     attributes: Attributes
+    encoded: bytes = b""
+    """As OTLP, once a span with it has been exported."""
 
 
 class Event(Struct, frozen=True):
