@@ -51,4 +51,5 @@ def _write(texts: dict[Path, str]) -> None:
             path.write_text(text)
         except OSError as error:
             raise ConfigError([Fault(str(path), 0, 0, f"cannot be written: {error.strerror}")]) from None
+    for path in texts:  # Only now, since a reader that has closed the pipe ends the command.
         print(f"Wrote {path}")

@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 
 import jsonschema_rs
 import pytest
@@ -77,3 +79,12 @@ def test_the_schemas_take_the_examples_and_catch_a_typo():
     settings = read_yaml(ROOT / "gateway/cli/starter/gateway.yaml").value
     assert fits("gateway.json", settings | {"loop": {"max_rounds": "${ROUNDS}", "tool_timeout": "5s"}})
     assert not fits("gateway.json", settings | {"loop": {"max_rounds": "many"}})
+
+
+def test_every_file_is_written_even_if_nobody_reads_the_output(tmp_path):
+    command = [sys.executable, "-u", "-m", "gateway", "init", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        process.stdout.close()
+    assert {"gateway.yaml", "policy.yaml", "tools.py", "schemas"} == {
+        path.name for path in tmp_path.iterdir()
+    }
