@@ -26,20 +26,22 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 class Route:
     """What every request to one URL shares, worked out once."""
 
-    def __init__(self, url: URL, headers: Mapping[str, str], place: ModelSettings, silence: float) -> None:
+    def __init__(
+        self, url: URL, proxy: URL | None, headers: Mapping[str, str], place: ModelSettings, silence: float
+    ) -> None:
         self.url = url
-        self.proxy = _proxy(url)
+        self.proxy = proxy
         self.origin = f"{url.origin()} {self.proxy}"
         self.connect_timeout = place.connect_timeout
         self.limit = place.reply_size
         self.silence = silence
-        # A compressed stream arrives late.
         usual = {
             "content-type": "application/json",
             "host": url.host_port_subcomponent or "",
             "accept": "*/*",
             "user-agent": "tool-gateway",
         }
+        # A compressed stream arrives late.
         headers, target = {**usual, **headers, "accept-encoding": "identity"}, url.raw_path_qs
         if self.proxy and url.scheme == "http":
             headers, target = headers | _credentials(self.proxy), str(url)
@@ -142,7 +144,8 @@ def _was_stale(response: Response) -> bool:
     return failure is not None and failure.passing and not (response.status or response.unread)
 
 
-def _proxy(url: URL) -> URL | None:
+def proxy_of(url: URL) -> URL | None:
+    """Raises `SettingError` if the environment names one that cannot be used."""
     try:
         proxy = URL(proxy_for(url.scheme, url.authority) or "")
         if not proxy or (proxy.scheme in ("http", "https") and proxy.host):

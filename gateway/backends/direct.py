@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from gateway.backends.apis.base import APIS
 from gateway.backends.assembler import Assembler, read_object
 from gateway.backends.connection import Response
-from gateway.backends.connections import Connections, Route
+from gateway.backends.connections import Connections, Route, proxy_of
 from gateway.backends.failure import Failure
 from gateway.backends.fit.request import BETAS, Fitted
 from gateway.backends.fit.rules import Rules, direct_rules
@@ -51,7 +51,8 @@ class DirectBackend:
         self._betas = {BETAS: headers.pop(BETAS)} if BETAS in headers else {}
         urls = {api: url.joinpath(path).with_query(url.query) for api, path in _PATHS.items()}
         urls["responses"] = responses_url(url)
-        self._routes = {api: Route(each, headers, place, silence) for api, each in urls.items()}
+        proxy = proxy_of(url)
+        self._routes = {api: Route(each, proxy, headers, place, silence) for api, each in urls.items()}
         self._place = place
         self._connections = connections
         self._streaming: JsonObject = _WITH_USAGE

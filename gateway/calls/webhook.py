@@ -166,8 +166,11 @@ class Webhook:
 
     async def _post(self, settings: WebhookSettings, name: str, body: bytes) -> tuple[str, float]:
         """One try: what went wrong, and how many seconds the receiver asked us to wait."""
-        aiohttp = await asyncio.to_thread(import_module, "aiohttp")  # Many gateways never need it.
         if self._session is None:
+            await asyncio.to_thread(import_module, "aiohttp")  # Many gateways never need it.
+        import aiohttp
+
+        if self._session is None:  # Another delivery may have made it meanwhile.
             jar = aiohttp.DummyCookieJar()
             self._session = aiohttp.ClientSession(
                 timeout=aiohttp.ClientTimeout(total=_DEADLINE), cookie_jar=jar, trust_env=True

@@ -16,6 +16,7 @@ from gateway.tools.toolbox import Toolbox
 from tests.support.docs import ROOT, blocks
 from tests.support.office import Office
 from tests.support.policies import BOOKSTORE, EXAMPLES, SETTINGS, Files, facts, with_rules
+from tests.support.spoiled import slots_in
 
 POLICY = (ROOT / "policies/bookstore.yaml").read_text()
 
@@ -83,17 +84,11 @@ VALUES = st.recursive(
 )
 
 
-def slots(value):
-    for key in value if isinstance(value, dict) else range(len(value) if isinstance(value, list) else 0):
-        yield value, key
-        yield from slots(value[key])
-
-
 @st.composite
 def with_wrong_values(draw, text):
     data = [copy.deepcopy(parse_yaml(text, "sample"))]
     for _ in range(draw(st.integers(1, 3))):
-        found = list(slots(data))
+        found = list(slots_in(data))
         parent, key = found[draw(st.integers(0, len(found) - 1))]
         parent[key] = draw(VALUES)
     return yaml.dump(data[0], Dumper=yaml.CSafeDumper).encode()

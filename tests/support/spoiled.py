@@ -7,17 +7,18 @@ from hypothesis import strategies as st
 ODD_TEXTS = ["", " ", "\x00", "é\u202e", "*", "[", "{{", "${", "-1", "1e999", "9" * 30, "x" * 5000]
 
 
-def _slots(value):
+def slots_in(value):
+    """Every place in a value, as its container and its key."""
     for key in value if isinstance(value, dict) else range(len(value) if isinstance(value, list) else 0):
         yield value, key
-        yield from _slots(value[key])
+        yield from slots_in(value[key])
 
 
 @st.composite
 def spoiled(draw, sound):
     """The wrong values include the sound one's own parts, which get past a check of the type alone."""
-    parts = [parent[key] for parent, key in _slots(sound)]
-    names = sorted({key for _, key in _slots(sound) if isinstance(key, str)})
+    parts = [parent[key] for parent, key in slots_in(sound)]
+    names = sorted({key for _, key in slots_in(sound) if isinstance(key, str)})
     scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(ODD_TEXTS)
     wrong = st.recursive(
         scalars | st.sampled_from(parts).map(copy.deepcopy),
@@ -28,7 +29,7 @@ def spoiled(draw, sound):
     )
     value = copy.deepcopy(sound)
     for _ in range(draw(st.integers(1, 2))):
-        slots = list(_slots(value))
+        slots = list(slots_in(value))
         if not slots:
             break
         parent, key = slots[draw(st.integers(0, len(slots) - 1))]
