@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from gateway.backends.assembler import Assembler
@@ -31,7 +31,7 @@ class Stream(NamedTuple):
     """A streamed answer that has begun. Either `finish` or `give_up` accounts for it."""
 
     deployment: Deployment
-    first: Delta | Reply
+    first: Delta | None
     rest: AsyncGenerator[Delta, None]
     finish: Callable[[], Reply]
     give_up: Callable[[], None]
@@ -72,8 +72,10 @@ class Attempt:
                 partial(self._estimate, request, assembler),
             )
             try:
-                first = await anext(rest, None)
-                return Stream(self.deployment, first or finish(), rest, finish, give_up)
+                if (first := await anext(rest, None)) is None:
+                    finish = cache(finish)
+                    finish()  # If the reply is unreadable, another try can still follow.
+                return Stream(self.deployment, first, rest, finish, give_up)
             except BaseException as error:
                 if not isinstance(error, Failure) or assembler.choices():
                     give_up()

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from gateway.backends.fit.history import arguments_of
+from gateway.backends.fit.calls import arguments_of
 from gateway.backends.fit.schemas import resolved
 from gateway.backends.fit.tools import INPUT, OfferedTool, Toolset
 from gateway.core.chat import AssistantMessage, ToolCall, text_of

@@ -4,17 +4,17 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
-from gateway.backends.attempt import Attempt
+from gateway.backends.attempt import Attempt, Stream
 from gateway.backends.connections import Connections
 from gateway.backends.deployment import Deployment, Model
 from gateway.backends.failure import BAD_CALL, Failure
 from gateway.backends.usage import estimate_input
 from gateway.config.settings import Settings
-from gateway.core.chat import Delta, Reply, RoundRequest
+from gateway.core.chat import Reply, RoundRequest
 from gateway.core.errors import GatewayError, SettingError, drop_tracebacks
 from gateway.core.json import JsonObject
 from gateway.core.nearest import suggestion
@@ -61,15 +61,14 @@ class Router:
             counted = await deployment.backend.count_tokens(deployment.fit(request), trace)
         return counted or estimate_input(request)
 
-    async def stream(self, request: RoundRequest, record: RoundRecord) -> AsyncGenerator[Delta | Reply, None]:
+    @asynccontextmanager
+    async def stream(self, request: RoundRequest, record: RoundRecord) -> AsyncIterator[Stream]:
+        """The block reads the deltas straight from the backend. After it, the record has the whole reply."""
         stream = await self._first_answer(record, lambda attempt: attempt.begin_stream(request))
-        record.first_chunk, last = time.time(), stream.first
+        record.first_chunk = time.time()
         try:
-            if isinstance(last, Delta):
-                yield last
-                async for delta in stream.rest:
-                    yield delta
-                last = stream.finish()
+            yield stream
+            record.completion = stream.finish()
         except BaseException as error:
             stream.give_up()  # Leaving just before the end must not be a way around a token limit.
             if isinstance(error, Failure):
@@ -77,7 +76,6 @@ class Router:
             raise
         finally:
             await stream.rest.aclose()
-        yield last
 
     async def _first_answer(self, record: RoundRecord, run: Callable[[Attempt], Awaitable[T]]) -> T:
         if self._pricing and not self._pricing.done():

@@ -11,11 +11,24 @@ class EventParser:
     def __init__(self) -> None:
         self._unfinished: list[bytes] = []
         self._data: list[bytes] = []
-        self._ended_with = b""
+        self._ended_with = b"\n"
 
     def feed(self, received: bytes) -> list[str]:
         """The events that these bytes complete. No bytes mean the end, which completes the last one."""
-        received = received or b"\n\n"
+        whole_lines = received[-1:] == self._ended_with == b"\n"
+        events, data = [], self._data
+        for line in received.splitlines() if whole_lines else self._rejoined(received or b"\n\n"):
+            if line:
+                name, _, value = line.partition(b":")
+                if name in _DATA:
+                    data.append(value.removeprefix(b" "))
+            elif data:
+                events.append(b"\n".join(data).decode("utf-8", "replace"))
+                data.clear()
+        return events
+
+    def _rejoined(self, received: bytes) -> list[bytes]:
+        """The lines that end in these bytes, which may begin or end inside one."""
         lines = received.splitlines()
         if self._ended_with == b"\r" and received.startswith(b"\n"):  # One line end, cut in two.
             del lines[0]
@@ -25,14 +38,4 @@ class EventParser:
             lines[0], self._unfinished = b"".join([*self._unfinished, lines[0]]), []
         if rest:
             self._unfinished.append(rest)
-
-        events, data = [], self._data
-        for line in lines:
-            if line:
-                name, _, value = line.partition(b":")
-                if name in _DATA:
-                    data.append(value.removeprefix(b" "))
-            elif data:
-                events.append(b"\n".join(data).decode("utf-8", "replace"))
-                data.clear()
-        return events
+        return lines

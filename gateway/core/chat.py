@@ -7,6 +7,8 @@ from msgspec import Struct, field
 
 from gateway.core.json import JsonObject
 
+INSTRUCTIONS = ("system", "developer")
+
 
 class ToolCall(Struct, omit_defaults=True):
     """One whole call, as a model made it."""

@@ -70,7 +70,9 @@ class Quota:
         looks = [replace(_counter(user, limit), seconds=0) for limit in limits]
         return dict(zip(limits, await self._store.count(looks), strict=True)) if looks else {}
 
-    def metered(self, context: RequestContext, operation: str = "chat", model: str = "") -> "Metered":
+    def metered(
+        self, context: RequestContext, operation: str = "chat", model: str = "", prompt: object = None
+    ) -> "Metered":
         """Around one request to a model, by default the chosen one."""
         request = context.record
         record = RoundRecord(
@@ -80,6 +82,7 @@ class Quota:
             conversation=request.conversation,
             started=time.time(),
             operation=operation,
+            prompt=prompt,
         )
         return Metered(self, context, record)
 

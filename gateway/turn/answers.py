@@ -11,7 +11,7 @@ from gateway.calls.approvals import Answer, Approvals, Held, held_in
 from gateway.calls.question import inert
 from gateway.calls.round import Round
 from gateway.calls.round_store import RoundStore, StoredRound
-from gateway.core.chat import text_of
+from gateway.core.chat import INSTRUCTIONS, text_of
 from gateway.core.errors import NotFound
 from gateway.core.json import JsonObject
 from gateway.core.units import KIB
@@ -21,7 +21,7 @@ from gateway.runtime.context import RequestContext
 from gateway.turn.conversation import Conversation
 from gateway.turn.events import PARAGRAPH
 from gateway.turn.request import TurnRequest
-from gateway.turn.transcript import INSTRUCTIONS, Transcript
+from gateway.turn.transcript import Transcript
 
 _LONGEST = 16 * KIB
 _STOPS = ".!。！ \t\r\n"  # noqa: RUF001

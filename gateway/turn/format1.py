@@ -6,18 +6,18 @@ import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from gateway.core.chat import INSTRUCTIONS
 from gateway.core.json import encode
 from gateway.core.user import Caller
 from gateway.store.base import MOST_MEMBERS, Documents
 from gateway.turn.notes import UNKNOWN, Note, substance
 from gateway.turn.transcript import (
     BLANKS,
-    INSTRUCTIONS,
     Exchange,
     Step,
     Transcript,
     call_ids,
-    prompt_text,
+    last_line_of,
     visible_text,
     without_reasoning,
 )
@@ -48,7 +48,7 @@ def _keys(transcript: Transcript, caller: Caller) -> Iterator[tuple[Exchange, st
             reply = encode(without_reasoning(visible_text(message)).strip(BLANKS)) + call_ids(message)
             yield exchanges[position], xxh3_64_hexdigest(reply, seed)
         elif message["role"] not in ("assistant", *INSTRUCTIONS):
-            prompt = prompt_text(message, last_line=caller.answers_on_last_line).strip(BLANKS)
+            prompt = (last_line_of if caller.answers_on_last_line else visible_text)(message).strip(BLANKS)
             seed = xxh3_64_intdigest(encode(prompt), header)
 
 

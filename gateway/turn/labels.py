@@ -17,7 +17,7 @@ from gateway.calls.admit import read_client_arguments
 from gateway.calls.executor import Origin
 from gateway.calls.history import History, Reading, Texts
 from gateway.calls.round import Past
-from gateway.core.chat import ToolCall, text_of
+from gateway.core.chat import INSTRUCTIONS, ToolCall, text_of
 from gateway.core.decision import PastCall
 from gateway.core.errors import InvalidArguments
 from gateway.core.json import JsonObject
@@ -29,7 +29,7 @@ from gateway.turn.conversation import Conversation
 from gateway.turn.idempotency import Idempotency
 from gateway.turn.offer import provider_tools
 from gateway.turn.request import TurnRequest
-from gateway.turn.transcript import INSTRUCTIONS, Step
+from gateway.turn.transcript import Step
 
 _TAG = re.compile(r"<(/?)([\w:-]{1,64})[\s>]")
 

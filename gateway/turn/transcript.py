@@ -11,11 +11,10 @@ from xxhash import xxh3_64_hexdigest
 from gateway.calls.admit import no_such_tool
 from gateway.calls.approval import APPROVAL_ID
 from gateway.calls.round import PENDING, CallResult, Round
-from gateway.core.chat import AssistantMessage, Message, ToolCall, text_of
+from gateway.core.chat import INSTRUCTIONS, AssistantMessage, Message, ToolCall, text_of
 from gateway.core.json import JsonObject, encode
 from gateway.core.records import Outcome
 
-INSTRUCTIONS = ("system", "developer")
 BLANKS = " \t\r\n\xa0\u3000"
 
 _WIDE_BLANKS = tuple(blank.encode() for blank in BLANKS if not blank.isascii())
@@ -97,24 +96,17 @@ class Transcript:
         """By position, the `opening` of each user's message that another follows with no reply between."""
         self.has_replies = False
         self._last_line = last_line
-        self._keys: list[str] = []
-        self._paths = [""]
+        self._followed: list[Exchange] = []
+        """Those of the exchanges that the history goes on from."""
         self._path = ""
         self._prompt: JsonObject | None = None
         self._prompt_digest = ""
-        for position, message in enumerate(messages):
-            if (role := message["role"]) == "assistant":
-                self._add_reply(position, message)
-            elif role not in INSTRUCTIONS:
-                self._add_prompt(position, message)
+        self._read()
 
     @property
     def prompt(self) -> str:
         """A digest of the last message that is no reply, worked out once however many replies follow."""
-        if not self._prompt_digest:
-            asked = prompt_text(self._prompt or {}, last_line=self._last_line)
-            self._prompt_digest = xxh3_64_hexdigest(words_in(asked))
-        return self._prompt_digest
+        return self._prompt_digest or self._digest_prompt()
 
     @property
     def opening(self) -> str:
@@ -122,7 +114,7 @@ class Transcript:
         return f"{self._path}{self.prompt}"
 
     def opening_of(self, exchange: Exchange) -> str:
-        return f"{self._paths[exchange.depth]}{exchange.prompt}"
+        return f"{self._followed[exchange.depth - 1].path if exchange.depth else ''}{exchange.prompt}"
 
     def next_exchange(self, reply: JsonObject) -> Exchange:
         """The exchange that the reply makes as the next message."""
@@ -130,39 +122,43 @@ class Transcript:
 
     def before(self, exchange: Exchange) -> str:
         """The last few keys that lead to an exchange, cut short."""
-        return "".join(key[:8] for key in self._keys[max(0, exchange.depth - _LOOK_BACK) : exchange.depth])
+        earlier = self._followed[max(0, exchange.depth - _LOOK_BACK) : exchange.depth]
+        return "".join([each.key[:8] for each in earlier])
 
-    def _add_prompt(self, position: int, message: JsonObject) -> None:
-        if message["role"] == "user" and position and self.messages[position - 1] is self._prompt:
-            self.unanswered[position - 1] = self.opening
-        # A question answered outside the chat may be left out, so it counts only if a prompt follows.
-        last = self.exchanges[-1] if self.exchanges else None
-        if last and last.question and last.path != self._path:
-            self._follow(last)
-        self._prompt, self._prompt_digest = message, ""
+    def _read(self) -> None:
+        previous = question = None
+        for position, message in enumerate(self.messages):
+            if (role := message["role"]) == "assistant":
+                self.has_replies, exchange = True, self._exchange(position, message)
+                if exchange.question:
+                    self.exchanges.append(question := exchange)
+                elif self._prompt:  # Without it, the exchange was cut in two when old messages went.
+                    self.exchanges.append(exchange)
+                    self._followed.append(exchange)
+                    self._path, question = exchange.path, None
+            elif role not in INSTRUCTIONS:
+                if previous is self._prompt and position and role == "user":
+                    self.unanswered[position - 1] = self.opening
+                if question:  # One answered outside the chat may be left out, so it counts only from here.
+                    self._followed.append(question)
+                    self._path, question = question.path, None
+                self._prompt, self._prompt_digest = message, ""
+            previous = message
 
-    def _add_reply(self, position: int, message: JsonObject) -> None:
-        self.has_replies = True
-        exchange = self._exchange(position, message)
-        if exchange.question:
-            self.exchanges.append(exchange)
-        elif self._prompt is not None:  # Without it, the exchange was cut in two when old messages went.
-            self.exchanges.append(exchange)
-            self._follow(exchange)
+    def _digest_prompt(self) -> str:
+        message = self._prompt or {}
+        asked = last_line_of(message) if self._last_line else visible_text(message)
+        self._prompt_digest = xxh3_64_hexdigest(words_in(asked))
+        return self._prompt_digest
 
     def _exchange(self, position: int, reply: JsonObject) -> Exchange:
-        text, prompt = visible_text(reply), self.prompt
-        words = words_in(without_reasoning(text))
+        text, prompt = visible_text(reply), self._prompt_digest or self._digest_prompt()
+        words = words_in(without_reasoning(text)) if text else b""
         question = text.strip(BLANKS) if words.endswith(b")") else ""
-        code = question and code_at_end(question)
-        key = code or xxh3_64_hexdigest(b"".join((prompt.encode(), words, call_ids(reply))))
+        if not (key := question and code_at_end(question)):
+            key, question = xxh3_64_hexdigest(b"".join((prompt.encode(), words, call_ids(reply)))), ""
         path = xxh3_64_hexdigest(f"{self._path}{key}".encode())
-        return Exchange(position, key, path, len(self._keys), prompt, question if code else "")
-
-    def _follow(self, exchange: Exchange) -> None:
-        self._keys.append(exchange.key)
-        self._paths.append(exchange.path)
-        self._path = exchange.path
+        return Exchange(position, key, path, len(self._followed), prompt, question)
 
 
 class Prompt:
@@ -329,14 +325,12 @@ def code_at_end(text: str) -> str | None:
 
 def visible_text(message: JsonObject) -> str:
     """A message's words, as a client shows them and sends them back."""
-    text = text_of(message.get("content"))
+    text = content if type(content := message.get("content")) is str else text_of(content)
     return text + text_of(message["refusal"]) if "refusal" in message else text
 
 
-def prompt_text(message: JsonObject, *, last_line: bool) -> str:
+def last_line_of(message: JsonObject) -> str:
     """Some front ends put attachments before the user's words only while the message is the latest."""
-    if not last_line:
-        return visible_text(message)
     content = message.get("content")
     return (
         text_of(content[-1:] if isinstance(content, list) else content).rstrip().rpartition("\n")[2].strip()

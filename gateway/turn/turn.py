@@ -4,12 +4,13 @@ import asyncio
 import logging
 import secrets
 import string
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from itertools import chain
 
 from msgspec.structs import replace
 
+from gateway.backends.attempt import Stream
 from gateway.calls.question import Question, show, write_question
 from gateway.calls.round import HANDED_OVER, INTERRUPTED, CallResult, Round
 from gateway.calls.round_store import Overtaken, StoredRound
@@ -18,7 +19,7 @@ from gateway.core.chat import AssistantMessage, Choice, Delta, Message, Reply, R
 from gateway.core.errors import GatewayError, Stopping, StoreUnavailable, ToolsFailed, drop_tracebacks
 from gateway.core.ids import random_hex
 from gateway.core.json import digest
-from gateway.core.records import RAN, Outcome
+from gateway.core.records import RAN, Outcome, RoundRecord
 from gateway.runtime.context import RequestContext
 from gateway.turn.answers import Answers
 from gateway.turn.cache import CacheSlot
@@ -80,22 +81,36 @@ class Turn:
         assert isinstance(last, Finished)
         return last
 
-    async def events(self, resume: str | None = None) -> AsyncGenerator[Event, None]:
-        """With `resume`, the turn goes on from that stored round, whose question was answered elsewhere."""
+    async def events(self, resume: str | None = None) -> AsyncGenerator[Event, None]:  # noqa: C901
+        """The loop, as one generator, since every chunk would pay for each further one.
+
+        With `resume`, it goes on from that stored round, whose question was answered elsewhere.
+        """
         try:
-            start = await self._open(resume)
-            if isinstance(start, Finished):
-                if self._request.stream:
-                    yield as_delta(start.reply)
-                yield start
-                return
-            for notice in self._notices:
-                delta = self._reply.add_notice(notice)
-                if self._request.stream:
-                    yield delta
-            async with aclosing(self._loop(start)) as events:
-                async for event in events:
-                    yield event
+            state = start = await self._open(resume)
+            for event in self._first_deltas(start):
+                yield event
+            while not isinstance(state, Finished):
+                if state is not None:
+                    if notice := await self._announce_wait(state.round):
+                        yield notice
+                    for ended in await self._results_of(state):
+                        yield ended
+                    state = await self._after_calls(state.round)
+                elif self._request.stream:
+                    async with self._stream() as (record, stream):
+                        delta = stream.first
+                        while delta:
+                            if shown := self._reply.passed_on(delta):
+                                yield shown
+                            delta = await anext(stream.rest, None)
+                    state = await self._after_reply(record.completion, record.prompt)
+                else:
+                    record = await self._complete()
+                    state = await self._after_reply(record.completion, record.prompt)
+            for event in self._reply.held_back():
+                yield event
+            yield state if state is start else await self._close(state)
         except GatewayError as error:
             raise self._with_what_happened(error) from None
         except asyncio.CancelledError:
@@ -182,40 +197,38 @@ class Turn:
             self._idempotency.tell(words.withdrawn.format(summary=show(held.call, held.approval)))
         return await self._idempotency.resume(answered.round.id) if answered else None
 
-    # The loop.
+    def _first_deltas(self, start: StoredRound | Finished | None) -> list[Delta]:
+        if isinstance(start, Finished):
+            return [as_delta(start.reply)] if self._request.stream else []
+        deltas = list(map(self._reply.add_notice, self._notices))
+        return deltas if self._request.stream else []
 
-    async def _loop(self, state: StoredRound | Finished | None) -> AsyncGenerator[Event, None]:
-        """From the start, or from a stored round. The last event is `Finished`."""
-        router = self._context.snapshot.router
-        while not isinstance(state, Finished):
-            if state is not None:
-                async with aclosing(self._results_of(state)) as events:
-                    async for event in events:
-                        yield event
-                state = await self._after_calls(state.round)
-                continue
+    # A round at the model.
+
+    async def _complete(self) -> RoundRecord:
+        while True:
             asked = self._round_request()
             try:
-                async with self._services.quota.metered(self._context) as record:
-                    record.prompt = asked.messages
-                    if asked.stream:
-                        self._reply.begin_stream(asked.messages)
-                        async with aclosing(router.stream(asked, record)) as stream:
-                            async for item in stream:
-                                if not isinstance(item, Delta):
-                                    record.completion = item
-                                elif delta := self._reply.passed_on(item):
-                                    yield delta
-                    else:
-                        record.completion = await router.complete(asked, record)
+                async with self._services.quota.metered(self._context, prompt=asked.messages) as record:
+                    record.completion = await self._context.snapshot.router.complete(asked, record)
+                return record
             except GatewayError as error:
-                self._make_room(error, begun=record.first_chunk is not None)
-                continue
-            state = await self._after_reply(record.completion, asked.messages)
-        for delta in self._reply.held_back():
-            yield delta
-        state.streamed_calls = self._reply.streamed_calls
-        yield await self._close(state)
+                self._make_room(error, record)
+
+    @asynccontextmanager
+    async def _stream(self) -> AsyncIterator[tuple[RoundRecord, Stream]]:
+        while True:
+            asked = self._round_request()
+            self._reply.begin_stream(asked.messages)
+            try:
+                async with (
+                    self._services.quota.metered(self._context, prompt=asked.messages) as record,
+                    self._context.snapshot.router.stream(asked, record) as stream,
+                ):
+                    yield record, stream
+                return
+            except GatewayError as error:
+                self._make_room(error, record)
 
     def _round_request(self) -> RoundRequest:
         fields, found = self._offer.fields(chain(*self._conversation.hidden.values(), self._steps))
@@ -233,11 +246,14 @@ class Turn:
         streams = request.stream and (request.fields.get("n") or 1) == 1
         return self._offer.theirs - self._offer.ruled if streams else frozenset()
 
-    def _make_room(self, error: GatewayError, *, begun: bool) -> None:
+    def _make_room(self, error: GatewayError, record: RoundRecord) -> None:
         """Raises the error, unless the prompt was too long and old results can give way."""
+        begun = record.first_chunk is not None
         if begun or error.code != "context_length_exceeded" or not self._prompt.shorten(self._steps):
             raise error
         drop_tracebacks(error)
+
+    # The calls of a round.
 
     async def _after_reply(self, reply: Reply, messages: list[Message]) -> StoredRound | Finished | None:
         self._rounds += 1
@@ -310,25 +326,26 @@ class Turn:
             await self._services.executor.record_unrun(self._context, calls, INTERRUPTED)
             raise
 
-    async def _results_of(self, stored: StoredRound) -> AsyncGenerator[Event, None]:
+    async def _results_of(self, stored: StoredRound) -> list[CallEnded]:
         """Wait until the round is settled, or waits only for people and its rules' `wait` is over."""
         if not stored.round.settled:
             now = self._services.store.now
-            seconds = 0.0 if self._reply.streamed_calls else patience(stored.round)
-            if seconds and (notice := await self._announce_wait(stored.round)):
-                yield notice
-            until = now() + seconds
+            until = now() + self._patience(stored.round)
             await wait(stored, self._context, self._services.stopping, lambda _: now() < until)
         step = self._steps[-1]
         step.take_results(stored.round)
-        for call in stored.round.calls:
-            if call.result and not call.client:
-                yield CallEnded(call, step.results[call.call_id])
+        return [
+            CallEnded(c, step.results[c.call_id]) for c in stored.round.calls if c.result and not c.client
+        ]
+
+    def _patience(self, round: Round) -> float:
+        return 0.0 if round.settled or self._reply.streamed_calls else patience(round)
 
     async def _announce_wait(self, round: Round) -> Delta | None:
         """A stream says what it waits for. The client may stop reading there, so the turn is noted now."""
-        question = self._question(round)
-        if not (self._request.stream and question.notice) or self._wants_no_prose:
+        if not (self._request.stream and self._patience(round)) or self._wants_no_prose:
+            return None
+        if not (question := self._question(round)).notice:
             return None
         if not question.asked:
             self._streamed_question = question
@@ -405,6 +422,7 @@ class Turn:
     async def _close(self, finished: Finished, *, from_model: bool = True) -> Finished:
         """Store what later turns and retries need."""
         reply, asked, self._closed = finished.reply, finished.asked, True
+        finished.streamed_calls = self._reply.streamed_calls
         try:
             finished.note = await self._keep(asked.question if asked else reply.choices[0].message)
             finished.steps = tuple(step.id for step in self._steps)

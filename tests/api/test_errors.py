@@ -42,7 +42,7 @@ def test_a_model_outside_the_roles_is_neither_listed_nor_served(start, model):
         (b"[]", 400, "JSON object"),
         ({"messages": HELLO["messages"]}, 400, "`model`"),
         (HELLO | {"messages": []}, 400, "messages: "),
-        (HELLO | {"messages": [{"content": "Hi"}]}, 400, "messages[0] should be an object with a role"),
+        (HELLO | {"messages": [{"content": "Hi"}]}, 400, "messages[0]: Object missing required field `role`"),
         (HELLO | {"stream": "yes"}, 400, "stream: Expected `bool"),
         (HELLO | {"tools": [{"type": "function"}]}, 400, "tools[0].function.name"),
         (b'{"a":' + b"[" * 128 + b"]" * 128 + b"}", 400, "limits.request_depth"),

@@ -26,7 +26,16 @@ class Rounds:
         return RoundRequest(messages, fields, stream), self.record
 
     def stream(self, **fields):
-        return self.router.stream(*self.begin(True, **fields))
+        return self.events(*self.begin(True, **fields))
+
+    async def events(self, request, record):
+        """The deltas, and then the reply."""
+        async with self.router.stream(request, record) as stream:
+            if stream.first:
+                yield stream.first
+            async for delta in stream.rest:
+                yield delta
+        yield record.completion
 
     async def reply(self, stream=False, **fields):
         if stream:

@@ -126,7 +126,7 @@ async def test_the_pieces_of_a_call_are_its_arguments_or_there_are_none(route, m
     model.script(call(name, year=None))
     request, record = rounds.begin(True, tools=tools)
     request.streamed_tools = frozenset({name})
-    *deltas, reply = [event async for event in rounds.router.stream(request, record)]
+    *deltas, reply = [event async for event in rounds.events(request, record)]
     assert "".join(piece.arguments for delta in deltas for piece in delta.calls) == streamed
     assert reply.choices[0].message.calls[0].arguments == (streamed or "{}")
 

@@ -170,6 +170,6 @@ async def test_only_a_call_that_is_streamed_ends_the_tries(route, model, name, p
     request.streamed_tools = frozenset({"mine"})
     seen = []
     with suppress(GatewayError):
-        async for each in rounds.router.stream(request, record):
+        async for each in rounds.events(request, record):
             seen += [piece.arguments for piece in getattr(each, "calls", ())]
     assert (seen, len(model.requests)) == (pieces, tries)

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from gateway.api.endpoint import begin_turn, make_turn
 from gateway.api.http import EventStream, Http, check_length, checked
 from gateway.core.chat import CallPiece, Choice, Delta, ToolCall, text_of
-from gateway.core.errors import BadRequest, GatewayError
+from gateway.core.errors import GatewayError
 from gateway.core.json import JsonObject, encode
 from gateway.core.records import RequestRecord
 from gateway.runtime.context import RequestContext
@@ -22,11 +22,15 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
+class _Message(Struct, gc=False):
+    role: str
+
+
 class _Body(Struct):
     """The fields that the gateway reads. All others pass through unchecked."""
 
     model: str
-    messages: Annotated[list[Any], Meta(min_length=1)]
+    messages: Annotated[list[_Message], Meta(min_length=1)]
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     tools: list[dict[str, Any]] | None = None
@@ -41,7 +45,6 @@ async def create_completion(
     check_length(fields.get("messages"), context.settings.limits)
     body = checked(fields, _Body)
     messages = fields.pop("messages")
-    _check_roles(messages)
     for name in "model", "stream", "stream_options":
         fields.pop(name, None)
     request = TurnRequest(
@@ -56,13 +59,6 @@ async def create_completion(
         return completion(await turn.result(), context.record)
     usage = bool(body.stream_options and body.stream_options.include_usage)
     return EventStream(turn.events(), _Chunks(context.record, usage=usage).render, _failure)
-
-
-def _check_roles(messages: list[Any]) -> None:
-    for position, message in enumerate(messages):
-        if not (type(message) is dict and type(message.get("role")) is str):
-            param = f"messages[{position}]"
-            raise BadRequest(f"{param} should be an object with a role.", code="invalid_value", param=param)
 
 
 def completion(finished: Finished, record: RequestRecord) -> JsonObject:

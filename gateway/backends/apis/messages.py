@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from gateway.backends.failure import unreadable
-from gateway.backends.fit.history import FOUND, arguments_of
+from gateway.backends.fit.calls import FOUND, arguments_of
 from gateway.backends.fit.parts import MARKER, as_users, parts_of, text_part
 from gateway.backends.fit.rules import Rules
 from gateway.backends.fit.tools import name_of

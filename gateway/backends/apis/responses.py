@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from gateway.backends.failure import cut_off, unreadable
-from gateway.backends.fit.history import FOUND
+from gateway.backends.fit.calls import FOUND
 from gateway.backends.fit.rules import Rules
 from gateway.backends.objects import objects_in, stated, without
 from gateway.backends.reports import reported

@@ -6,14 +6,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.backends.apis.base import APIS
-from gateway.backends.fit.history import FOUND, INSTRUCTIONS, Found, fit_history
+from gateway.backends.fit.calls import FOUND, Found
+from gateway.backends.fit.history import fit_history
 from gateway.backends.fit.markers import fit_markers
 from gateway.backends.fit.reasoning import BINDING_BETA, effort_of, fit_effort, fit_thinking
 from gateway.backends.fit.rules import STEERING, UNSEEN, Rules
 from gateway.backends.fit.schemas import closed
 from gateway.backends.fit.tools import Toolset, name_of, toolset_of
 from gateway.backends.objects import without
-from gateway.core.chat import Message, Native, RoundRequest
+from gateway.core.chat import INSTRUCTIONS, Message, Native, RoundRequest
 from gateway.core.json import JsonObject, as_text
 
 BETAS = "anthropic-beta"

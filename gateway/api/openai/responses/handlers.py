@@ -16,7 +16,7 @@ from gateway.api.openai.responses.tools import Tools
 from gateway.api.openai.responses.transcript import Transcript
 from gateway.api.side_tasks import CODEXS_HEADER, mark_side_task
 from gateway.calls.approval import APPROVAL_ID
-from gateway.core.chat import text_of
+from gateway.core.chat import INSTRUCTIONS, text_of
 from gateway.core.errors import BackendError, BadRequest, GatewayError, StoreUnavailable
 from gateway.core.json import JsonObject
 from gateway.runtime.context import RequestContext
@@ -24,7 +24,6 @@ from gateway.turn.events import Finished
 from gateway.turn.idempotency import Idempotency
 from gateway.turn.request import TurnRequest
 from gateway.turn.services import Services
-from gateway.turn.transcript import INSTRUCTIONS
 from gateway.turn.turn import Turn
 
 _CODEXS_KEEP_ALIVE = named_event({"type": "keepalive"})
