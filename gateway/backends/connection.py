@@ -56,20 +56,20 @@ class Response:
 
     async def read(self) -> bytes:
         """All that has come since the last read, and nothing at the end. Raises `Failure`."""
-        while self.pieces or self.connection:
-            if not self.pieces and self.connection:
+        while not (self.pieces and (received := self._take())):
+            if self.connection:
                 await self.connection.progress(self.silence)
-            elif received := self._take():
-                return received
-        if self.failure:
-            raise self.failure
-        return b""
+            elif self.failure:
+                raise self.failure
+            else:
+                return b""
+        return received
 
     async def read_all(self) -> bytes:
         pieces = []
         try:
-            while received := await self.read():
-                pieces.append(received)
+            while self.pieces or self.connection or self.failure:
+                pieces.append(await self.read())
         finally:
             self.close()
         return b"".join(pieces)

@@ -14,4 +14,7 @@ def stated(fields: JsonObject) -> JsonObject:
 
 
 def without(fields: JsonObject, *names: str) -> JsonObject:
-    return {name: value for name, value in fields.items() if name not in names}
+    kept = fields.copy()
+    for name in names:
+        kept.pop(name, None)
+    return kept

@@ -48,11 +48,11 @@ class Router:
 
             self._pricing = asyncio.get_running_loop().run_in_executor(None, look_up)
 
-    async def complete(self, request: RoundRequest, record: RoundRecord) -> Reply:
-        return await self._first_answer(record, lambda attempt: attempt.complete(request))
+    def complete(self, request: RoundRequest, record: RoundRecord) -> Awaitable[Reply]:
+        return self._first_answer(record, lambda attempt: attempt.complete(request))
 
-    async def embed(self, body: JsonObject, record: RoundRecord) -> JsonObject:
-        return await self._first_answer(record, lambda attempt: attempt.embed(body))
+    def embed(self, body: JsonObject, record: RoundRecord) -> Awaitable[JsonObject]:
+        return self._first_answer(record, lambda attempt: attempt.embed(body))
 
     async def count_tokens(self, request: RoundRequest, model: str, trace: Trace) -> int:
         """Of the request's input: as the model's backend counts them, or else as we estimate."""

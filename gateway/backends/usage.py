@@ -6,6 +6,7 @@ from gateway.backends.objects import objects_in
 from gateway.core.chat import Choice, Message, RoundRequest, fields_of, text_of
 from gateway.core.json import JsonObject, as_text
 
+_NUMBERS, _MOST = (int, float), 2**40
 _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_ATTACHMENT = 1500
 _ATTACHMENTS = ("document", "file", "image", "image_url")
@@ -19,7 +20,7 @@ _ALSO_CALLED = {
 
 
 def count(value: object) -> int:
-    return int(value) if isinstance(value, int | float) and 0 < value < 2**40 else 0
+    return int(value) if isinstance(value, _NUMBERS) and 0 < value < _MOST else 0
 
 
 def read_usage(usage: object) -> JsonObject | None:
@@ -28,16 +29,23 @@ def read_usage(usage: object) -> JsonObject | None:
         return None
     prompt = usage["prompt_tokens"] = count(usage.get("prompt_tokens"))
     completion, total = count(usage.get("completion_tokens")), count(usage.get("total_tokens"))
-    # xAI and Gemini bill reasoning as output, and count it only in the total.
-    completion = usage["completion_tokens"] = max(completion, total - prompt) if prompt else completion
-    usage["total_tokens"] = max(total, prompt + completion)
+    if total < prompt + completion:
+        total = prompt + completion
+    elif prompt:  # xAI and Gemini bill reasoning as output, and count it only in the total.
+        completion = total - prompt
+    usage["completion_tokens"], usage["total_tokens"] = completion, total
+    if len(usage) > 3:  # It has more than these counts.
+        _read_details(usage)
+    return usage if total else None
+
+
+def _read_details(usage: JsonObject) -> None:
     for name in ("prompt_tokens_details", "completion_tokens_details"):
         if usage.get(name) is not None and not isinstance(usage[name], dict):
             del usage[name]
     for other, name in _ALSO_CALLED.items():
         if other in usage and not (details := usage.get("prompt_tokens_details") or {}).get(name):
             usage["prompt_tokens_details"] = details | {name: count(usage[other])}
-    return usage if usage["total_tokens"] else None
 
 
 def estimate(texts: Iterable[str]) -> int:

@@ -15,7 +15,7 @@ from gateway.calls import middleware as public
 from gateway.calls.record import kept, secrets_of
 from gateway.calls.round import INTERRUPTED, TOO_SLOW, UNSEEN, CallResult, RoundCall
 from gateway.core.errors import NoAnswer, ToolError
-from gateway.core.json import as_text
+from gateway.core.json import as_text, decode, encode
 from gateway.core.records import Outcome
 from gateway.core.tasks import being_cancelled
 from gateway.core.text import cut, encodable
@@ -111,7 +111,8 @@ class Runner:
 
 
 async def _invoke(tool: Tool, call: RoundCall, user: User, context: RequestContext) -> ToolResult:
-    returned = await tool.run(deepcopy(call.arguments), Context(user, call.call_id, call.id), context.scope)
+    arguments = decode(encode(call.arguments))  # The tool may change its own copy.
+    returned = await tool.run(arguments, Context(user, call.call_id, call.id), context.scope)
     return returned if isinstance(returned, ToolResult) else ToolResult(returned)
 
 

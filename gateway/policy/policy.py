@@ -316,8 +316,8 @@ def strictest(verdicts: Sequence[Verdict], allowed: bool) -> tuple[Effect, list[
 
     `allowed` is the default, as for a read or a client's own tool.
     """
-    verdicts = [verdict for verdict in verdicts if verdict.rule.enforced]
-    for effect in _STRICTEST_FIRST:
+    verdicts = [each for each in verdicts if (each.matched or each.error) and each.rule.enforced]
+    for effect in _STRICTEST_FIRST if verdicts else ():
         rules = [verdict.rule for verdict in verdicts if verdict.matched and verdict.rule.then == effect]
         if effect == "deny":
             rules += [verdict.rule for verdict in verdicts if verdict.error]

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import MutableMapping
 from typing import Any, TypeVar
 
+from msgspec import Struct
 from starlette.datastructures import URL
 
 from gateway.config.models import ModelSettings
@@ -87,14 +87,9 @@ class RequestContext:
         """The JWT by which the caller is known in this request, if they are."""
         return self.snapshot.auth.token_of(self.caller.user, self.request["headers"] if self.request else ())
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self) -> "_Waiting":
         """Around time that goes to tools or people, and so is not the gateway's overhead."""
-        began = time.time()
-        try:
-            yield
-        finally:
-            self.record.waited += time.time() - began
+        return _Waiting(self.record, time.time())
 
     @property
     def scope(self) -> Scope:
@@ -134,3 +129,13 @@ class RequestContext:
         if self._shielded:
             await asyncio.wait(self._shielded)
         await self.scope.close()
+
+
+class _Waiting(Struct):
+    record: RequestRecord
+    began: float
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None:
+        self.record.waited += time.time() - self.began

@@ -10,6 +10,7 @@ class Signer:
 
     def __init__(self, secret_key: SecretStr | None) -> None:
         self._key = secret_key.get_secret_value().encode() if secret_key else b""
+        self._keyed = hmac.new(self._key, b"ledger ", "sha256")
 
     @property
     def has_key(self) -> bool:
@@ -26,4 +27,6 @@ class Signer:
         return int.from_bytes(self._mac("record", body)[:8], signed=True)
 
     def _mac(self, purpose: str, message: bytes) -> bytes:
-        return hmac.digest(self._key, b"ledger %s %s" % (purpose.encode(), message), "sha256")
+        mac = self._keyed.copy()
+        mac.update(b"%s %s" % (purpose.encode(), message))
+        return mac.digest()

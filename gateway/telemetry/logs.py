@@ -63,7 +63,7 @@ def log_call(record: CallRecord) -> None:
             "approval": record.approval and record.approval.id,
             "call": record.id,
         }
-        _calls.log(level, "call", extra=fields | _place(record))
+        _log(_calls, level, "call", fields | _place(record))
 
 
 def log_round(record: RoundRecord) -> None:
@@ -84,11 +84,18 @@ def log_request(record: RequestRecord) -> None:
             "user": record.user and record.user.id,
             "error": record.error_type,
         }
-        _requests.log(level, "request", extra=fields | _place(record))
+        _log(_requests, level, "request", fields | _place(record))
 
 
 def log_seal(fields: JsonObject) -> None:
     _seals.info("seal", extra=fields)
+
+
+def _log(logger: logging.Logger, level: int, message: str, fields: JsonObject) -> None:
+    """`logger.log` would spend most of its time on finding its caller and on checking our own names."""
+    record = logger.makeRecord(logger.name, level, "", 0, message, (), None)
+    vars(record).update(fields)
+    logger.handle(record)
 
 
 def _place(record: CallRecord | RoundRecord | RequestRecord) -> JsonObject:

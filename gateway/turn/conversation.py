@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from operator import attrgetter
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.calls.question import Question
@@ -25,6 +26,7 @@ _ON_ITS_WAY = 5 * DELAY
 
 _LONGEST_ID = 128
 
+_id_of = attrgetter("id")
 _decode_note = msgspec.json.Decoder(Note).decode
 _decode_step = msgspec.json.Decoder(Step).decode
 
@@ -34,16 +36,15 @@ def end_user_of(body: JsonObject) -> str:
     metadata = body.get("metadata")
     in_metadata = metadata.get("user_id") if isinstance(metadata, dict) else None
     names = [body.get("user"), body.get("safety_identifier"), in_metadata]
-    given = list(dict.fromkeys(str(name) for name in names if name not in (None, "")))
-    return digest(given)[:16] if given else ""
+    given = [str(name) for name in names if name not in (None, "")]
+    return digest(list(dict.fromkeys(given)))[:16] if given else ""
 
 
 def step_key(step_id: str) -> str:
     return f"step:{step_id}"
 
 
-@dataclass(slots=True)
-class Conversation:
+class Conversation(Struct):
     """What is known of the turns before this one. Positions are those of the client's messages."""
 
     id: str
@@ -54,13 +55,13 @@ class Conversation:
     plain: bool
     """Whether it is known that none of them hides anything."""
     parents: tuple[str, ...] = ()
-    matched: dict[int, list[Note]] = field(default_factory=dict)
+    matched: dict[int, list[Note]] = {}
     """For each exchange that was found, every note that could be its own."""
     shortened: str = ""
-    hidden: dict[int, list[Step]] = field(default_factory=dict)
-    questions: dict[int, Note] = field(default_factory=dict)
-    rounds: dict[str, StoredRound] = field(default_factory=dict)
-    seen_waiting: dict[str, int] = field(default_factory=dict)
+    hidden: dict[int, list[Step]] = {}
+    questions: dict[int, Note] = {}
+    rounds: dict[str, StoredRound] = {}
+    seen_waiting: dict[str, int] = {}
     """For a call, the last turn in which the model was told that it waits."""
 
     @classmethod
@@ -157,7 +158,7 @@ class Conversations:
             by_header=bool(caller.conversation),
             forked=conversation.forked and bool(caller.conversation),
             turn=conversation.turn,
-            steps=tuple(step.id for step in steps),
+            steps=tuple(map(_id_of, steps)),
             substance=substance(steps),
             plain=conversation.plain and not steps and not exchange.question,
             waiting=tuple(prompt.waiting),

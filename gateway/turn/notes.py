@@ -76,14 +76,10 @@ def agreed(notes: Sequence[Note]) -> Note | None:
 
 def substance(steps: Sequence[Step]) -> str:
     """The same for two turns with the same words, calls and results, whatever the ids of their calls."""
-    rounds = [
-        (
-            step.message.content,
-            step.message.extra,
-            [(call.name, call.arguments, step.results.get(call.id)) for call in step.message.calls],
-        )
-        for step in steps
-    ]
+    rounds = []
+    for step in steps:
+        calls = [(call.name, call.arguments, step.results.get(call.id)) for call in step.message.calls]
+        rounds.append((step.message.content, step.message.extra, calls))
     return digest(rounds)[:16] if steps else ""
 
 

@@ -17,13 +17,14 @@ from gateway.telemetry.telemetry import Telemetry
 from gateway.tools.base import Tool
 from gateway.tools.toolbox import Toolbox
 from gateway.turn.answers import user_words
-from gateway.turn.request import TurnRequest, is_provider_tool
+from gateway.turn.request import CLIENTS_KINDS, TurnRequest, is_provider_tool
 from gateway.turn.search import Catalog, SearchTool, ToolSearch, names_in
 from gateway.turn.transcript import Step
 
 log = logging.getLogger(__name__)
 
 _PROVIDER_FIELDS = {"web_search_options": "web_search", "mcp_servers": "mcp"}
+_TOOL_FIELDS = frozenset({"tools", *_PROVIDER_FIELDS})
 
 _OPENINGS = 8
 """How many of a conversation's first messages are tried for words that find a tool."""
@@ -229,10 +230,12 @@ def provider_tools(request: TurnRequest) -> list[str]:
 
 def _client_names(request: TurnRequest, snapshot: Snapshot) -> frozenset[str]:
     """The names of the client's own tools. One that the provider would run outside the policy is refused."""
+    if _TOOL_FIELDS.isdisjoint(request.fields):
+        return frozenset()
     names = set()
     for position, tool in enumerate(request.fields.get("tools") or ()):
         kind = str(tool.get("type", "function"))
-        if kind not in ("function", "custom"):
+        if kind not in CLIENTS_KINDS:
             if not is_provider_tool(tool):
                 names.add(str(tool.get("name")))
         elif isinstance(tool.get(kind), dict) and isinstance(name := tool[kind].get("name"), str):

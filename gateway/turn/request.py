@@ -8,13 +8,14 @@ from gateway.calls.approvals import Answer
 from gateway.core.chat import Native
 from gateway.core.json import JsonObject
 
+CLIENTS_KINDS = ("function", "custom")
 _ANTHROPICS_FOR_CLIENTS = re.compile(r"(bash|computer|memory|text_editor)_\d{8}")
 
 
 def is_provider_tool(tool: JsonObject) -> bool:
     """Whether the provider would run it. Anthropic also defines some types that the client runs."""
     kind = tool.get("type", "function")
-    return kind not in ("function", "custom") and not _ANTHROPICS_FOR_CLIENTS.fullmatch(str(kind))
+    return kind not in CLIENTS_KINDS and not _ANTHROPICS_FOR_CLIENTS.fullmatch(str(kind))
 
 
 class Retry(Struct, frozen=True):

@@ -76,9 +76,11 @@ class Step(Struct, omit_defaults=True):
     """The ids of the client's calls that the policy judged. One that was handed over has no result here."""
 
     def take_results(self, round: Round) -> None:
-        self.results = round.results()
-        self.outcomes = {call.call_id: call.outcome for call in round.calls}
-        self.images = {c.call_id: c.result.images for c in round.calls if c.result and c.result.images}
+        self.results, self.outcomes, self.images = round.results(), {}, {}
+        for call in round.calls:
+            self.outcomes[call.call_id] = call.outcome
+            if call.result and call.result.images:
+                self.images[call.call_id] = call.result.images
 
     def size_of(self, call_id: str) -> int:
         """Of a result that is worth shortening; otherwise zero."""
@@ -188,13 +190,13 @@ class Prompt:
         if not (self._hidden or current):
             return list(self._messages)
         placed, end = self._placed(current), len(self._messages)
-        short = self._short(placed)
-        built: list[Message] = []
+        short, start = self._short(placed), min([*placed, *self.answers])
+        built: list[Message] = list(self._messages[:start])
         late: dict[int, list[Message]] = {}
         due: list[Message] = []
         from_client: dict[str, JsonObject] = {}
         self.waiting, marker, handled = [], None, -1
-        for position, message in enumerate([*self._messages, {"role": "user"}]):
+        for position, message in enumerate([*self._messages[start:], {"role": "user"}], start):
             if message["role"] != "tool":
                 built += due
                 due = []
@@ -244,7 +246,7 @@ class Prompt:
         return {at: [step for step in steps if place[step.id] == at] for at, steps in behind.items()}
 
     def _short(self, placed: Mapping[int, Sequence[Step]]) -> set[str]:
-        ids = [step.id for steps in placed.values() for step in steps]
+        ids = [step.id for steps in placed.values() for step in steps] if self.shortened else []
         return set(ids[: ids.index(self.shortened) + 1]) if self.shortened in ids else set()
 
     def _shown(self, step: Step, *, short: bool) -> dict[str, _Content]:
@@ -307,8 +309,10 @@ def _tool_message(call: ToolCall, result: _Content) -> JsonObject:
 
 def _cache_marker(message: JsonObject) -> object:
     content = message.get("content")
-    holders = [message, *content] if isinstance(content, list) else [message]
-    return next(filter(None, (each.get("cache_control") for each in holders if isinstance(each, dict))), None)
+    for holder in [message, *content] if isinstance(content, list) else [message]:
+        if isinstance(holder, dict) and (marker := holder.get("cache_control")):
+            return marker
+    return None
 
 
 def _marked(message: Message, marker: object) -> Message:

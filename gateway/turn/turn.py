@@ -18,7 +18,6 @@ from gateway.calls.waiting import patience, wait
 from gateway.core.chat import AssistantMessage, Choice, Delta, Message, Reply, RoundRequest, ToolCall
 from gateway.core.errors import GatewayError, Stopping, StoreUnavailable, ToolsFailed, drop_tracebacks
 from gateway.core.ids import random_hex
-from gateway.core.json import digest
 from gateway.core.records import RAN, Outcome, RoundRecord
 from gateway.runtime.context import RequestContext
 from gateway.turn.answers import Answers
@@ -71,9 +70,9 @@ class Turn:
         self._closed = False
         self._rounds = 0
         self._failures = 0
+        self._seen: list[list[tuple[str, str, str | None]]] = []
+        """Each round's calls, with their results."""
         self._in_circles = False
-        self._seen: list[str] = []
-        """A digest of each round's calls and results."""
 
     async def result(self, resume: str | None = None) -> Finished:
         async for event in self.events(resume):
@@ -367,7 +366,7 @@ class Turn:
             if streamed and streamed.approvals == asked.question.approvals:
                 asked = Asked(streamed, streamed=True)
             return Finished(self._reply.build([], "stop"), asked)
-        self._seen.append(digest([(c.name, c.arguments, step.results.get(c.id)) for c in step.message.calls]))
+        self._seen.append([(c.name, c.arguments, step.results.get(c.id)) for c in step.message.calls])
         self._in_circles |= self._seen.count(self._seen[-1]) >= _MOST_REPEATS
         self._failures = self._failures + 1 if any(call.outcome in _OUR_FAULT for call in round.calls) else 0
         if self._failures >= self._context.settings.loop.max_consecutive_errors:
@@ -425,7 +424,7 @@ class Turn:
         finished.streamed_calls = self._reply.streamed_calls
         try:
             finished.note = await self._keep(asked.question if asked else reply.choices[0].message)
-            finished.steps = tuple(step.id for step in self._steps)
+            finished.steps = tuple([step.id for step in self._steps])
             if from_model and self._cache and not self._steps:
                 await self._cache.put(reply)
             if from_model and not asked:

@@ -1,5 +1,7 @@
 """Cache markers: `cache_control`, with which a request tells Claude how much of its prompt to keep."""
 
+from itertools import chain
+
 from gateway.backends.fit.parts import MARKER, parts_of
 from gateway.backends.fit.rules import Rules
 from gateway.backends.objects import without
@@ -18,7 +20,7 @@ def fit_markers(body: JsonObject, rules: Rules) -> None:
         _set_markers(body)
     if rules.api == "litellm" and (marker := body.pop(MARKER, None)):
         messages[-1] = {MARKER: marker} | messages[-1]
-    if rules.api != "messages":
+    if rules.api != "messages" and MARKER in chain.from_iterable(messages):
         _move_into_parts(messages, rules)
 
 

@@ -51,7 +51,7 @@ def fit(request: RoundRequest, rules: Rules, model: str) -> Fitted:
         if (value := body.pop(theirs, None)) is not None:
             body[ours] = value
     tools = toolset_of(body.pop("tools", None), rules)
-    messages = _with_format(body, rules, request.messages)
+    messages = _with_format(body, rules, request.messages) if "response_format" in body else request.messages
     if note := _fit_tool_choice(body, rules, tools):
         messages = [*messages, {"role": "system", "content": note}]
     in_place = request.found is not None and rules.tools_in_place and rules.api in APIS and "tools" in body
@@ -116,7 +116,7 @@ def _betas(native: Native | None, body: JsonObject) -> tuple[str, ...]:
 
 def _with_format(body: JsonObject, rules: Rules, messages: list[Message]) -> list[Message]:
     """A format that the backend cannot enforce is asked for in the system prompt."""
-    match body.get("response_format"):
+    match body["response_format"]:
         case {"type": "json_schema", "json_schema": {"schema": schema} as named} if (
             "json_schema" in rules.formats
         ):
@@ -143,6 +143,9 @@ def _with_format(body: JsonObject, rules: Rules, messages: list[Message]) -> lis
 def _fit_tool_choice(body: JsonObject, rules: Rules, tools: Toolset) -> str | None:
     """Puts the tools in the body. Returns what to tell a model whose backend cannot enforce the choice."""
     choice, definitions = body.pop("tool_choice", None), tools.definitions
+    if choice is None and definitions:
+        body["tools"] = definitions
+        return None
     match choice:
         case {"type": "allowed_tools", "allowed_tools": {"tools": list(listed)} as allowed}:
             listed = [_chosen(each, tools) for each in listed]
@@ -164,7 +167,7 @@ def _fit_tool_choice(body: JsonObject, rules: Rules, tools: Toolset) -> str | No
         return "Call no tool now. Answer with what you have."
     if (choice == "required" or name_of(choice)) and (thinks or "required" not in rules.tool_choices):
         return f"Answer by calling {name_of(choice) or 'one of the tools'}."
-    if choice is not None:
+    if choice is not None:  # The mode of `allowed_tools` may be missing.
         body["tool_choice"] = choice
     return None
 
