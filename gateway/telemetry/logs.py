@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import filterfalse
 from typing import TextIO
 
 from gateway.core.errors import ConfigError, Fault
@@ -24,6 +25,7 @@ MOST_WAITING = 10_000
 _LEVELS = ("debug", "info", "warning", "error")
 _EVERY = 0.05
 _PATIENCE = 1.0
+_PLAIN = (str, int, float)
 _NOT_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime", "color_message"}
 
 _calls = logging.getLogger("gateway.calls")
@@ -112,11 +114,11 @@ class _MaskingFormatter(logging.Formatter):
 
     def fields(self, record: logging.LogRecord) -> JsonObject:
         """The message, the traceback and whatever was passed as `extra`."""
-        fields = {"message": record.getMessage()} | {
-            key: value if isinstance(value, int | float) else str(value)
-            for key, value in vars(record).items()
-            if key not in _NOT_FIELDS and value is not None and value != ""
-        }
+        fields: JsonObject = {"message": record.getMessage()}
+        given = vars(record)
+        for key in filterfalse(_NOT_FIELDS.__contains__, given):
+            if (value := given[key]) is not None and value != "":
+                fields[key] = value if isinstance(value, _PLAIN) else str(value)
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
         masked: JsonObject = self._mask.value(fields, set())

@@ -129,7 +129,7 @@ def _request_template(
     return Template(f"{method} {route}", SpanKind.SERVER, attributes)
 
 
-def round_span(record: RoundRecord) -> Span:
+def round_span(record: RoundRecord, messages: Attributes | None = None) -> Span:
     template = _round_template(
         record.operation,
         record.provider,
@@ -152,6 +152,8 @@ def round_span(record: RoundRecord) -> Span:
         own[names.COST] = record.cost
     if record.first_chunk is not None:
         own[names.FIRST_CHUNK] = record.first_chunk - record.started
+    if messages:
+        own |= messages
     return Span(template, record.trace, record.started, record.ended, round_failed(record), own)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cachetools import FIFOCache
 from msgspec import to_builtins
+from msgspec.structs import replace
 from opentelemetry import trace as api
 
 from gateway.config.settings import Settings
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 CLOSING = 3.0
 """Seconds that the last export may take."""
 
+_TALLY_AFTER = 0.02
 _MOST_UNRECORDED = 1024
 _RESULTS = ("result", "lookups")
 
@@ -54,6 +56,9 @@ class Telemetry:
             raise TypeError("tracer_provider should be an opentelemetry.sdk.trace.TracerProvider.")
         self._starter = TraceStarter()
         self._metrics = Metrics()
+        self._requests: list[RequestRecord] = []
+        self._rounds: list[tuple[RoundRecord, spans.Attributes | None]] = []
+        self._timer: asyncio.TimerHandle | None = None
         self._jobs: list[Periodic] = []
         self._to_provider: Callable[[spans.Span], None] | None = None
         self._unrecorded: FIFOCache[str, CallSpan] = FIFOCache(_MOST_UNRECORDED)
@@ -103,6 +108,7 @@ class Telemetry:
 
     async def close(self) -> None:
         """Sends what is left, for up to `CLOSING` seconds."""
+        self._tally()
         await asyncio.to_thread(self._finish)
 
     def _finish(self) -> None:
@@ -125,19 +131,37 @@ class Telemetry:
         )
 
     def request(self, record: RequestRecord) -> None:
-        self._metrics.count_request(record)
         logs.log_request(record)
-        if self._exports_spans and record.trace.sampled:
-            self._export(spans.request_span(record))
+        self._requests.append(record)
+        self._tally_soon()
 
     def round(self, record: RoundRecord) -> None:
-        self._metrics.count_round(record)
         logs.log_round(record)
-        if self._exports_spans and record.trace.sampled:
-            span = spans.round_span(record)
-            if self.settings.prompts:
-                span.attributes |= spans.message_attributes(record, self.mask)
-            self._export(span)
+        wanted = self.settings.prompts and self._exports_spans and record.trace.sampled
+        messages = spans.message_attributes(record, self.mask) if wanted else None
+        self._rounds.append((replace(record, prompt=None, completion=None), messages))
+        self._tally_soon()
+
+    def _tally_soon(self) -> None:
+        if self._to_provider:  # Its processors may read the context of the request.
+            self._tally()
+        elif not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_TALLY_AFTER, self._tally)
+
+    def _tally(self) -> None:
+        """Counts the waiting records and makes their spans. A batch is cheaper, and delays no reply."""
+        if self._timer:
+            self._timer.cancel()
+        rounds, requests = self._rounds, self._requests
+        self._rounds, self._requests, self._timer = [], [], None
+        for round, messages in rounds:
+            self._metrics.count_round(round)
+            if self._exports_spans and round.trace.sampled:
+                self._export(spans.round_span(round, messages))
+        for request in requests:
+            self._metrics.count_request(request)
+            if self._exports_spans and request.trace.sampled:
+                self._export(spans.request_span(request))
 
     def call(self, record: CallRecord) -> None:
         """Its span is kept whether or not the trace is sampled."""
@@ -192,6 +216,7 @@ class Telemetry:
 
     async def metrics(self, accept: str) -> tuple[bytes, str]:
         """The body of `/metrics` and its content type."""
+        self._tally()
         return await asyncio.to_thread(self._render, accept)
 
     def _render(self, accept: str) -> tuple[bytes, str]:

@@ -182,7 +182,7 @@ async def test_a_hanging_collector_holds_up_neither_recording_nor_closing(
     async with running() as telemetry:
         trace = records.trace()
         telemetry.request(records.request(trace))
-        until(lambda: otlp.headers)
+        await asyncio.to_thread(until, lambda: otlp.headers)
         for _ in range(200):
             telemetry.call(records.call(trace, arguments="x" * (CAPACITY // 64)))
         body, _ = await telemetry.metrics("")
