@@ -21,6 +21,7 @@ _FINISH_REASONS = {
     "sensitive": "content_filter",
 }
 _FAILED = frozenset({"error", "abort", "insufficient_system_resource", "network_error"})
+_MOST_CHOICES = 1024
 _CONTENT = (str, type(None), list)
 _OF_EVERY_CHOICE = ("index", "delta", "finish_reason")
 _OF_EVERY_CHUNK = ("choices", "created", "id", "model", "object")
@@ -34,9 +35,10 @@ def read_object(text: str) -> JsonObject:
         raise unreadable(str(error) if isinstance(error, TooDeep) else "it is not JSON") from None
     if type(document) is not dict:
         raise unreadable("it is not a JSON object")
-    if document.get("error") or document.get("object") == "error":
+    if "error" in document and not document["error"]:
+        del document["error"]
+    if "error" in document or document.get("object") == "error":
         raise reported(document)
-    document.pop("error", None)
     return document
 
 
@@ -52,8 +54,7 @@ class _Choice:
 
     def add(self, choice: JsonObject, whole: bool, pieces: list[CallPiece]) -> bool:
         """Cuts a choice down to what a client may see at once, and returns whether anything is left."""
-        message = choice.pop("message", None)
-        delta = message if whole else choice.get("delta")
+        delta = choice.get("message" if whole else "delta")
         if type(delta) is not dict:
             if whole or delta is not None:
                 raise unreadable("a choice has no message")
@@ -63,15 +64,18 @@ class _Choice:
             if self.finish_reason in _FAILED:
                 raise reported(choice.get("error") or f"it finished with {self.finish_reason}")
         choice["delta"], choice["finish_reason"] = delta, None
-        delta.pop("role", None)
-        if fragments := delta.pop("tool_calls", None):
+        if "role" in delta:
+            del delta["role"]
+        if "tool_calls" in delta and (fragments := delta.pop("tool_calls")):
             pieces += self.calls.add(fragments, whole)
         if type(content := delta.get("content")) not in _CONTENT:
             raise unreadable("content is neither text nor parts")
         collect(self.message, delta)
-        self.fields.update(choice)
-        if logprobs := choice.get("logprobs"):
-            self.logprobs.append(logprobs)
+        if len(choice) > len(_OF_EVERY_CHOICE):
+            choice.pop("message", None)
+            self.fields |= choice
+            if logprobs := choice.get("logprobs"):
+                self.logprobs.append(logprobs)
         return bool(content or any(delta.values()) or any(without(choice, *_OF_EVERY_CHOICE).values()))
 
     def whole(self, origin: str) -> Choice:
@@ -106,27 +110,33 @@ class Assembler:
 
     def add(self, chunk: JsonObject, *, whole: bool = False) -> JsonObject | None:
         """Takes a chunk over, and returns what a client may see of it at once, if anything."""
-        if usage := chunk.pop("usage", None):
+        if "usage" in chunk and (usage := chunk.pop("usage")):
             self.usage = read_usage(usage) or self.usage
         choices = chunk.get("choices") or []
         if type(choices) is not list:
             raise unreadable("choices is not a list")
-        self._fields.update(chunk)
+        self._fields |= chunk
         visible: list[JsonObject] = []
         chunk["choices"] = visible
         for position, choice in enumerate(choices):
             if type(choice) is not dict:
                 raise unreadable("a choice is not an object")
             index = choice.get("index")
-            if type(index) is not int or not 0 <= index < 1024 or (whole and index in self._choices):
-                index = choice["index"] = position
-            if (state := self._choices.get(index)) is None:
-                state = self._choices[index] = _Choice(Calls(index, self._streamed))
-            if state.add(choice, whole, self._pieces):
+            if whole or type(index) is not int or index not in self._choices:
+                index = choice["index"] = self._open(index, position)
+            if self._choices[index].add(choice, whole, self._pieces):
                 visible.append(choice)
         if whole:
             self.done = True
         return chunk if visible else None
+
+    def _open(self, index: object, position: int) -> int:
+        """The index of a choice that may be new. Its position stands in for one that is unsound, or taken."""
+        if type(index) is not int or not 0 <= index < _MOST_CHOICES or index in self._choices:
+            index = position
+        if index not in self._choices:
+            self._choices[index] = _Choice(Calls(index, self._streamed))
+        return index
 
     def delta(self, chunks: list[JsonObject]) -> Delta | None:
         """These visible chunks, with the pieces of calls that have come since the last delta."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from gateway.backends.assembler import Assembler
@@ -35,6 +35,8 @@ class Stream(NamedTuple):
     rest: AsyncGenerator[Delta, None]
     finish: Callable[[], Reply]
     give_up: Callable[[], None]
+    whole: Reply | None = None
+    """The reply, if it ended with nothing to show. It is then accounted for."""
 
 
 class Attempt:
@@ -67,15 +69,12 @@ class Attempt:
         while True:
             assembler = Assembler(self.deployment.name, fitted.tools.streamable(request.streamed_tools))
             rest = self.deployment.backend.stream(fitted, self._record.trace, assembler)
-            finish, give_up = (
-                partial(self._finish, request, fitted, assembler),
-                partial(self._estimate, request, assembler),
-            )
+            finish = partial(self._finish, request, fitted, assembler)
+            give_up = partial(self._estimate, request, assembler)
             try:
-                if (first := await anext(rest, None)) is None:
-                    finish = cache(finish)
-                    finish()  # If the reply is unreadable, another try can still follow.
-                return Stream(self.deployment, first, rest, finish, give_up)
+                if first := await anext(rest, None):
+                    return Stream(self.deployment, first, rest, finish, give_up)
+                return Stream(self.deployment, None, rest, finish, give_up, finish())
             except BaseException as error:
                 if not isinstance(error, Failure) or assembler.choices():
                     give_up()

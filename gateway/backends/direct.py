@@ -157,18 +157,18 @@ class _Events:
 
     def feed(self, received: bytes) -> tuple[list[JsonObject], Failure | None]:
         """The visible chunks, and the failure that came after them, which must not overtake them."""
-        assembler, chunks = self._assembler, []
+        assembler, translate, chunks = self._assembler, self._translate, []
         try:
             for event in self._parser.feed(received):
-                if not (data := event.strip()):
-                    continue
-                if data == "[DONE]":  # Only in Chat Completions does this say that the reply is whole.
-                    assembler.done = self._translate is None
+                if (data := event.strip()) == "[DONE]":
+                    assembler.done = not translate  # Only in Chat Completions does it say that all has come.
                     break
+                if not data:
+                    continue
                 fields = read_object(data)
-                if chunk := assembler.add(self._translate(fields) if self._translate else fields):
+                if chunk := assembler.add(translate(fields) if translate else fields):
                     chunks.append(chunk)
-                if self._translate and fields.get("type") in self._last_events:
+                if translate and fields.get("type") in self._last_events:
                     assembler.done = True
                     break
         except Failure as failure:

@@ -68,7 +68,7 @@ class Router:
         record.first_chunk = time.time()
         try:
             yield stream
-            record.completion = stream.finish()
+            record.completion = stream.whole or stream.finish()
         except BaseException as error:
             stream.give_up()  # Leaving just before the end must not be a way around a token limit.
             if isinstance(error, Failure):

@@ -11,7 +11,7 @@ from gateway.calls.round import HANDED_OVER, CallDecision, CallResult, Round, Ro
 from gateway.config.settings import LimitSettings
 from gateway.core.chat import ToolCall
 from gateway.core.errors import InvalidArguments
-from gateway.core.ids import random_hex
+from gateway.core.ids import TIME_DIGITS, rising_hex
 from gateway.core.json import JsonObject, digest, encode
 from gateway.core.masking import Mask
 from gateway.core.records import Outcome
@@ -21,7 +21,6 @@ from gateway.tools.arguments import read_arguments
 from gateway.tools.base import Tool
 
 _LONGEST_NAME = 128
-_TIME_DIGITS = 12
 
 _BYTES_AT_A_TIME = 16 * KIB
 """Of arguments, which are checked without a pause."""
@@ -113,9 +112,7 @@ def unrun(
 def beside_question(context: RequestContext, round: Round, made: ToolCall, *, handed_over: bool) -> RoundCall:
     """A client's call that was made with a round that asks. Each record of it has the same id."""
     call = unrun(context, round, made, None, HANDED_OVER if handed_over else _NOT_HANDED_OVER)
-    return replace(
-        call, id=call.id[:_TIME_DIGITS] + digest([round.id, made.id])[: len(call.id) - _TIME_DIGITS]
-    )
+    return replace(call, id=call.id[:TIME_DIGITS] + digest([round.id, made.id])[: len(call.id) - TIME_DIGITS])
 
 
 def _generated(tool: Tool, arguments: JsonObject, filled: Iterable[str]) -> tuple[str, ...]:
@@ -141,7 +138,7 @@ def _new_call(
     if tool and tool.secret_keys:
         found |= Mask(tool.secret_keys).secrets(arguments)
     return RoundCall(
-        id=f"{int(round.at * 1000):0{_TIME_DIGITS}x}{random_hex(10)}",  # Rising ids are cheap to index.
+        id=rising_hex(round.at, 10),
         call_id=made.id,
         tool=made.name[:_LONGEST_NAME],
         arguments=arguments,

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -283,14 +283,10 @@ class Executor:
         guards see to that; the lock only saves them retries.
         """
         policy = context.snapshot.policy
-        if (call.read_only or call.client) and not policy.counts(facts):
+        counted = not (call.read_only or call.client) or policy.counts(facts)
+        async with self._recent.lock(facts.user.id) if counted else nullcontext():
             while stored.round.awaits(call):
-                if await self._try_to_claim(context, stored, call, facts, _NOTHING_EARLIER, texts):
-                    return True
-            return False
-        async with self._recent.lock(facts.user.id):
-            while stored.round.awaits(call):
-                earlier = await self._recent.read(stored.round, call, policy)
+                earlier = await self._recent.read(stored.round, call, policy) if counted else _NOTHING_EARLIER
                 if await self._try_to_claim(context, stored, call, facts, earlier, texts):
                     return True
         return False

@@ -15,7 +15,7 @@ from msgspec import Struct
 from gateway.calls.round import Past, Round, RoundCall
 from gateway.core.decision import ConversationFacts, Decision, Facts, PastCall
 from gateway.core.errors import StoreUnavailable
-from gateway.core.json import as_text, digest
+from gateway.core.json import as_text, digest, leaves
 from gateway.core.records import RAN, CallRecord, Outcome
 from gateway.core.units import DAY
 from gateway.core.user import Caller
@@ -163,7 +163,7 @@ def _warning(policy: Policy, facts: Facts, why: Decision, readings: Sequence[Rea
     words, conversation = policy.words, facts.conversation
     sentences = [words.labelled.format(labels=", ".join(why.labels))] if why.labels else []
     for name in why.arguments:
-        values = [value for value in _leaves(facts.args[name]) if not conversation.typed.get(value)]
+        values = [value for value in _texts_in(facts.args[name]) if not conversation.typed.get(value)]
         untyped = [value for value in values[:_MOST_TRACED] if not holds_whole(conversation.words, value)]
         if source := _source(untyped, readings, words):
             sentences.append(words.copied.format(argument=name, source=source))
@@ -183,12 +183,9 @@ def _source(values: Sequence[str], readings: Sequence[Reading], words: Words) ->
 
 def typed_in(arguments: object, words: str) -> dict[str, bool]:
     """What `conversation.typed` says of the first values of a call's arguments."""
-    return {value: holds_whole(words, value) for value in islice(_leaves(arguments), _MOST_TRACED)}
+    return {value: holds_whole(words, value) for value in islice(_texts_in(arguments), _MOST_TRACED)}
 
 
-def _leaves(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    elif value is not None and not isinstance(value, bool):
-        yield as_text(value)
+def _texts_in(value: object) -> Iterator[str]:
+    """Its strings and numbers."""
+    return (as_text(leaf) for leaf in leaves(value) if leaf is not None and not isinstance(leaf, bool))

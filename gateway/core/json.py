@@ -15,6 +15,8 @@ decode = msgspec.json.decode
 _held_by = gc.get_referents
 """Of decoded values, all that they hold directly. It is ten times as fast as a loop in Python."""
 
+_ARRAYS = list, tuple
+
 DEEPEST = 128
 """What nests deeper might be read, and then overflow the stack where it is masked or written."""
 
@@ -59,3 +61,16 @@ def count_objects(value: object) -> int:
     while level:
         count, level = count + countOf(map(type, level), dict), _held_by(*level)
     return count
+
+
+def leaves(value: object) -> list[object]:
+    """All in a value that is neither an array nor an object, at any depth and in order."""
+    found, pending = [], [value]
+    while pending:
+        if isinstance(item := pending.pop(), dict):
+            pending += reversed(item.values())
+        elif isinstance(item, _ARRAYS):
+            pending += reversed(item)
+        else:
+            found.append(item)
+    return found

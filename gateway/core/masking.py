@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus
 
-from gateway.core.json import as_text, encode
+from gateway.core.json import as_text, encode, leaves
 
 MASK = "[masked]"
 BUILT_IN = (
@@ -68,7 +68,7 @@ class Mask:
             elif isinstance(item, dict):
                 for key, child in item.items():
                     if self.covers(key):
-                        found.update(as_text(leaf) for leaf in _leaves(child) if _may_be_secret(leaf))
+                        found.update(as_text(leaf) for leaf in leaves(child) if _may_be_secret(leaf))
                     elif isinstance(child, _CONTAINERS):
                         pending.append(child)
         return found
@@ -85,25 +85,24 @@ class Mask:
         """A copy with secret keys masked, and with `secrets` taken out of everything else."""
         if not secrets:
             return self._copy(value, secrets, {})
-        texts = [leaf for leaf in _leaves(value) if isinstance(leaf, str)]
+        texts = [leaf for leaf in leaves(value) if isinstance(leaf, str)]
         return self._copy(value, secrets, _without(texts, secrets, self._most))
 
     def text(self, text: str, secrets: set[str]) -> str:
         """Free text without `secrets`, however they are escaped, and without anything like `token=…`."""
-        return self._without_pairs(_without([text], secrets, self._most)[text] if secrets else text)
+        return str(self.value(text, secrets))
 
     def _copy(self, value: Any, secrets: set[str], cleaned: dict[str, str]) -> Any:
+        if isinstance(value, str):
+            text = cleaned.get(value, value)
+            return self._without_pairs(text) if _may_have_pairs(text) else text
         if isinstance(value, dict):
             return {k: MASK if self.covers(k) else self._copy(v, secrets, cleaned) for k, v in value.items()}
         if isinstance(value, list):
             return [self._copy(item, secrets, cleaned) for item in value]
-        if isinstance(value, str):
-            return self._without_pairs(cleaned.get(value, value))
         return MASK if secrets and len(text := as_text(value)) >= _SHORT and text in secrets else value
 
     def _without_pairs(self, text: str) -> str:
-        if not _may_have_pairs(text):
-            return text
         if "@" in text:
             text = _URL_PASSWORD.sub(rf"\1{MASK}@", text)
         pieces, done = [], 0
@@ -129,16 +128,6 @@ def _may_have_pairs(text: str) -> bool:
 
 def _may_be_secret(leaf: object) -> bool:
     return leaf not in (None, "") and not isinstance(leaf, bool)
-
-
-def _leaves(value: object) -> Iterator[object]:
-    pending = [value]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, _CONTAINERS):
-            pending += item.values() if isinstance(item, dict) else item
-        else:
-            yield item
 
 
 def _without(texts: list[str], secrets: set[str], most: int) -> dict[str, str]:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.core.errors import GatewayError
-from gateway.core.json import as_text, digest, encode
+from gateway.core.json import as_text, digest, encode, leaves
 from gateway.core.records import CallEvent, CallRecord, GatewayEvent
 
 _LONGEST_TERM = 255
@@ -166,7 +166,8 @@ def tags_for(rule: str | None = None, approver: str | None = None) -> list[str]:
 
 def words_in(value: object) -> list[str]:
     """The runs of letters and digits in a JSON value's texts and numbers, in lower case, each once."""
-    found = _WORD.findall(" ".join(_leaves(value)).casefold())
+    last_first = map(as_text, reversed(leaves(value)))  # The order of stored indexes, which `verify` checks.
+    found = _WORD.findall(" ".join(last_first).casefold())
     return list(dict.fromkeys(word[:_LONGEST_WORD] for word in found))
 
 
@@ -196,13 +197,3 @@ def _tags(call: CallRecord) -> frozenset[str]:
     tags = [tag for rule in call.rules for tag in tags_for(rule=rule)]
     tags += [tag for event in call.events if event.by for tag in tags_for(approver=event.by)]
     return frozenset(tags)
-
-
-def _leaves(value: object) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, dict | list | tuple):
-            pending += item.values() if isinstance(item, dict) else item
-        else:
-            yield as_text(item)

@@ -138,6 +138,8 @@ class Answers:
         reply = self._reply_at(self._last_before(self._end))
         if reply and reply.approval_id:
             return await self._by_id([Answer((reply.approval_id,), reply.approved, reply.reason)])
+        if not self._conversation.hidden:  # So nothing was asked.
+            return None
 
         position = next(
             (each.position for each in reversed(self._transcript.exchanges) if each.position < self._end), -1
@@ -175,6 +177,8 @@ class Answers:
 
     def positions(self, *, resumed: bool) -> set[int]:
         """Those of the messages that were answers, now or in earlier turns. The model sees none of them."""
+        if not (resumed or self._conversation.hidden):
+            return set()
         found: set[int | None] = set()
         for position in [*self._conversation.hidden, *([self._end] if resumed else [])]:
             before = self._last_before(position)
@@ -273,6 +277,6 @@ def _is_anothers(round: Round, caller: Caller) -> bool:
 def _is_aside(message: JsonObject) -> bool:
     if message["role"] != "user":
         return message["role"] in INSTRUCTIONS
-    content = message.get("content")
-    texts = [text_of([part]) for part in content] if isinstance(content, list) else [text_of(content)]
-    return bool(texts) and all(map(_is_note, texts))
+    if isinstance(content := message.get("content"), list):
+        return bool(content) and all(_is_note(text_of([part])) for part in content)
+    return _is_note(text_of(content))

@@ -17,7 +17,7 @@ from gateway.calls.round_store import Overtaken, StoredRound
 from gateway.calls.waiting import patience, wait
 from gateway.core.chat import AssistantMessage, Choice, Delta, Message, Reply, RoundRequest, ToolCall
 from gateway.core.errors import GatewayError, Stopping, StoreUnavailable, ToolsFailed, drop_tracebacks
-from gateway.core.ids import random_hex
+from gateway.core.ids import rising_hex
 from gateway.core.records import RAN, Outcome, RoundRecord
 from gateway.runtime.context import RequestContext
 from gateway.turn.answers import Answers
@@ -266,15 +266,13 @@ class Turn:
             ours = [call for call in calls if self._offer.is_judged(call.name) and len(reply.choices) == 1]
         if not ours:
             if self._steps or self._notices or _is_wanted_back(choice.message):
-                self._steps.append(Step(random_hex(8), choice.message))
+                self._add_step(choice.message)
             if calls:
                 await record_unrun(self._context, calls, HANDED_OVER)
             return Finished(self._reply.build(choice.message.calls, choice.finish_reason))
 
-        step = Step(
-            random_hex(8), choice.message, theirs=tuple(c.id for c in ours if c.name in self._offer.ruled)
-        )
-        self._steps.append(step)
+        step = self._add_step(choice.message)
+        step.theirs = tuple([call.id for call in ours if call.name in self._offer.ruled])
         if not (reason := self._why_none_runs(choice, ours)):
             return await self._execute(ours)
         skipped = CallResult.error(Outcome.SKIPPED, f"not run, because {reason}.")
@@ -290,6 +288,10 @@ class Turn:
         return await self._hand_over(step) or (
             Finished(self._reply.build([], "stop")) if out_of_rounds else None
         )
+
+    def _add_step(self, message: AssistantMessage) -> Step:
+        self._steps.append(Step(rising_hex(self._context.record.started, 6), message))
+        return self._steps[-1]
 
     async def _execute(self, calls: list[ToolCall]) -> StoredRound | None:
         """The round of the calls; or, if another request has served this turn, where that one stands."""

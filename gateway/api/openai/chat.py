@@ -122,7 +122,7 @@ class _Chunks:
     def _encode(self, chunks: list[JsonObject]) -> bytes:
         events = []
         for chunk in chunks:
-            chunk.update(self._head)
+            chunk |= self._head
             for choice in chunk["choices"]:
                 if choice["index"] not in self._opened:
                     self._opened.add(choice["index"])
