@@ -152,12 +152,16 @@ class Http:
         self._written = time.monotonic()
         watching = asyncio.create_task(self._watch_stream(stream.keep_alive, asyncio.current_task()))
         try:
-            async with aclosing(stream.events) as events:
-                async for event in events:
-                    if piece := stream.render(event):
-                        await self._write(piece, more=True)
+            # In a task of its own, so that a chunk need not resume every caller of this method.
+            await asyncio.create_task(self._write_events(stream))
         finally:
             watching.cancel()
+
+    async def _write_events(self, stream: EventStream) -> None:
+        async with aclosing(stream.events) as events:
+            async for event in events:
+                if piece := stream.render(event):
+                    await self._write(piece, more=True)
 
     async def _watch_stream(self, keep_alive: bytes, handler: asyncio.Task[object] | None) -> None:
         """Fills each long silence, and leaves a client that stops reading. So no piece needs a timer."""
