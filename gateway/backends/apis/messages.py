@@ -92,16 +92,24 @@ def blocks_of(message: JsonObject) -> list[JsonObject]:
 def message_of(blocks: list[JsonObject]) -> JsonObject:
     """Anthropic's blocks as an assistant's message in Chat's shape."""
     order = _Order()
-    thinking = [block for block in blocks if block.get("type") in _THINKING]
-    fields = {
-        "reasoning_content": "".join(as_text(block.get("thinking") or "") for block in thinking),
-        "thinking_blocks": thinking,
-        "tool_calls": [_call(block) for block in blocks if block.get("type") == "tool_use"],
-        "content_blocks": [entry for block in blocks for entry in order.add(block)],
-        MARKER: _last_marker(blocks),
-    }
-    text = text_of([block for block in blocks if block.get("type") == "text"])
-    return {"role": "assistant", "content": text or None} | {k: v for k, v in fields.items() if v}
+    texts: list[JsonObject] = []
+    message: JsonObject = {"role": "assistant", "content": None}
+    for block in blocks:
+        if (kind := block.get("type")) == "text":
+            texts.append(block)
+        elif kind == "tool_use":
+            message.setdefault("tool_calls", []).append(_call(block))
+        elif kind in _THINKING:
+            message.setdefault("thinking_blocks", []).append(block)
+        if entries := order.add(block):
+            message.setdefault("content_blocks", []).extend(entries)
+    if marker := _last_marker(blocks):
+        message[MARKER] = marker
+    if texts:
+        message["content"] = text_of(texts) or None
+    if thoughts := [text for block in message.get("thinking_blocks", ()) if (text := block.get("thinking"))]:
+        message["reasoning_content"] = "".join(map(as_text, thoughts))
+    return message
 
 
 def reply(message: JsonObject) -> JsonObject:
@@ -196,19 +204,22 @@ class _Order:
 
     def add(self, block: JsonObject) -> list[JsonObject]:
         kind = str(block.get("type"))
-        entry: JsonObject = {"type": kind} if kind in _USUAL_ORDER else without(block, MARKER)
-        if kind == "text":
-            entry["length"] = len(text_of([block]))
-            entry |= {"citations": block["citations"]} if block.get("citations") else {}
-        self._held.append(entry | {"index": self._count})
-        self._count += 1
         rank = _USUAL_ORDER.get(kind, -1)
-        self._usual &= rank >= self._earliest and "citations" not in entry
+        self._usual &= rank >= self._earliest and not (kind == "text" and block.get("citations"))
         self._earliest = rank + (kind == "text")
+        self._held.append(block)
         if self._usual:
             return []
-        entries, self._held = self._held, []
+        entries = [_entry(held) | {"index": index} for index, held in enumerate(self._held, self._count)]
+        self._held, self._count = [], self._count + len(entries)
         return entries
+
+
+def _entry(block: JsonObject) -> JsonObject:
+    if (kind := str(block.get("type"))) != "text":
+        return {"type": kind} if kind in _USUAL_ORDER else without(block, MARKER)
+    cited = {"citations": block["citations"]} if block.get("citations") else {}
+    return {"type": kind, "length": len(text_of([block])), **cited}
 
 
 def _with_system_turns(messages: list[JsonObject]) -> list[JsonObject]:
@@ -253,7 +264,10 @@ def _marked(blocks: list[JsonObject], message: JsonObject) -> list[JsonObject]:
 
 
 def _last_marker(blocks: list[JsonObject]) -> object:
-    return next(filter(None, (block.get(MARKER) for block in reversed(blocks))), None)
+    for block in reversed(blocks):
+        if marker := block.get(MARKER):
+            return marker
+    return None
 
 
 def _blocks(content: Any) -> list[JsonObject]:
@@ -316,8 +330,10 @@ def _call(block: JsonObject, arguments: str | None = None) -> JsonObject:
         "type": "function",
         "function": {"name": block.get("name"), "arguments": text},
     }
-    extras = {key: block.get(key) for key in ("caller", "toolset_name")}
-    return call | {key: value for key, value in extras.items() if value and value != {"type": "direct"}}
+    for key in "caller", "toolset_name":
+        if (value := block.get(key)) and value != {"type": "direct"}:
+            call[key] = value
+    return call
 
 
 def _tool(tool: JsonObject) -> JsonObject:

@@ -117,7 +117,7 @@ class Archive:
 
     async def _resolve(self, given: list[items.Item]) -> list[items.Item]:
         """The items, with each reference replaced by the output item that it names."""
-        wanted = [item.id for item in given if isinstance(item, items.Reference)]
+        wanted = [item.id for item in items.of_type(given, items.Reference)]
         if not wanted:
             return given
         links = await self._read({f"resp_{found[1]}" for found in map(_ITEM_ID.fullmatch, wanted) if found})

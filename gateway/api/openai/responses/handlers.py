@@ -55,7 +55,7 @@ async def prepare(
     request.fields = options.for_chat(tools)
     mark_side_task(context, http.headers, request)
     turn = make_turn(services, context, http, request, idempotency)
-    shown = {item.id for item in conversation if isinstance(item, items.GatewayCall)}
+    shown = {item.id for item in items.of_type(conversation, items.GatewayCall)}
     events = Events(wanted=body.stream)
     return Delivery(context, turn, Builder(context, options, tools, shown, events.add), events, archive)
 
@@ -153,7 +153,7 @@ async def _turn_request(
 async def _questions(
     services: Services, context: RequestContext, conversation: list[items.Item]
 ) -> dict[str, str]:
-    asked = [item.id for item in conversation if isinstance(item, items.ApprovalRequest)]
+    asked = [item.id for item in items.of_type(conversation, items.ApprovalRequest)]
     if not (codes := list(filter(APPROVAL_ID.fullmatch, set(asked)))):
         return {}
     try:

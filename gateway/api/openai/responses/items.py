@@ -1,6 +1,6 @@
 """The items of a conversation, as far as the gateway reads them. Their other fields are dropped."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from msgspec import Struct
 
@@ -147,7 +147,7 @@ Item = (
     | ToolList
     | Reference
 )
-
+_Kind = TypeVar("_Kind", bound=_Typed)
 
 ASK_FOR_A_SUMMARY = Message(
     "user",
@@ -167,6 +167,11 @@ def read_items(given: str | list[dict[str, Any]]) -> list[Item]:
         if item.get("type") is None:
             item["type"] = "item_reference" if item.keys() <= {"id", "type"} else "message"
     return checked({"input": given}, _Input).input
+
+
+def of_type(conversation: list[Item], *types: type[_Kind]) -> list[_Kind]:
+    """Those of exactly these types. `isinstance` is slow to say no to a struct."""
+    return cast(list[_Kind], [item for item in conversation if type(item) in types])
 
 
 def history_length(conversation: list[Item]) -> int:

@@ -23,7 +23,7 @@ class Tools:
         self._own: dict[str, JsonObject] = {}
         self._hosted: list[JsonObject] = []
         self._places: dict[str, JsonObject] = {}
-        brought = (item.tools for item in conversation if isinstance(item, items.MoreTools))
+        brought = (item.tools for item in items.of_type(conversation, items.MoreTools, items.SearchOutput))
         for tools in declared, *brought:
             for tool in tools:
                 self._add(tool)

@@ -6,7 +6,7 @@ one message that Chat Completions would have given for that turn.
 
 from collections.abc import Mapping
 
-from msgspec import to_builtins
+from msgspec import Struct, to_builtins
 
 from gateway.api.openai.responses import items
 from gateway.api.openai.responses.tools import SEARCH, flat_name, names_in
@@ -17,15 +17,16 @@ from gateway.core.json import JsonObject, as_text, encode
 from gateway.turn.events import PARAGRAPH
 from gateway.turn.transcript import code_at_end
 
+_TEXTS = items.OutputText, items.InputText
 
-class _Turn:
+
+class _Turn(Struct):
     """An assistant message in the making."""
 
-    def __init__(self) -> None:
-        self.texts: list[str] = []
-        self.refusals: list[str] = []
-        self.calls: list[JsonObject] = []
-        self.asks = False
+    texts: list[str] = []
+    refusals: list[str] = []
+    calls: list[JsonObject] = []
+    asks: bool = False
 
     def message(self) -> JsonObject:
         message: JsonObject = {"role": "assistant", "content": "".join(self.texts)}
@@ -48,31 +49,20 @@ class Transcript:
         self._questions = questions
         self._turn: _Turn | None = None
         for item in conversation:
-            if isinstance(item, items.Compaction):
-                # As the exchange that made it, by which the gateway knows the conversation again.
-                self._add(items.ASK_FOR_A_SUMMARY)
-                self._add_words(item.encrypted_content)
-                self._end_turn()
-            else:
-                self._add(item)
+            self._add(item)
         self._end_turn()
 
-    def _add(self, item: items.Item) -> None:
+    def _add(self, item: items.Item) -> None:  # noqa: C901
         match item:
-            case items.Message(role="assistant"):
-                self._add_words(item.content)
             case items.Message():
-                self._end_turn()
-                # Few backends know the developer's role, and those that do take the system's for it.
-                role = "user" if item.role == "user" else "system"
-                self.messages.append({"role": role, "content": _content(item.content)})
-            case items.FunctionCall(call_id, name, text, namespace) | items.CustomCall(
-                call_id, name, text, namespace
-            ):
-                custom = isinstance(item, items.CustomCall)
-                self._add_call(ToolCall(call_id, flat_name(name, namespace), text, custom))
+                self._add_message(item)
             case items.FunctionOutput():
                 self._add_result(item.call_id, _content(item.output))
+            case items.FunctionCall():
+                self._add_call(ToolCall(item.call_id, flat_name(item.name, item.namespace), item.arguments))
+            case items.CustomCall():
+                name = flat_name(item.name, item.namespace)
+                self._add_call(ToolCall(item.call_id, name, item.input, custom=True))
             case items.SearchCall(call_id=str(call_id)):
                 self._add_call(ToolCall(call_id, SEARCH, as_text(item.arguments)))
             case items.SearchOutput(call_id=str(call_id)):
@@ -87,6 +77,23 @@ class Transcript:
                 self._end_turn()
                 self.answered.add(len(self.messages) - 1)
                 self.answers.setdefault(asked, Answer((asked,), item.approve, item.reason or ""))
+            case items.Compaction():
+                # As the exchange that made it, by which the gateway knows the conversation again.
+                self._add_message(items.ASK_FOR_A_SUMMARY)
+                self._add_words(item.encrypted_content)
+                self._end_turn()
+
+    def _add_message(self, message: items.Message) -> None:
+        if message.role != "assistant":
+            self._end_turn()
+            # Few backends know the developer's role, and those that do take the system's for it.
+            role = "user" if message.role == "user" else "system"
+            self.messages.append({"role": role, "content": _content(message.content)})
+        elif isinstance(parts := message.content, str):
+            self._add_words(parts)
+        else:
+            self._add_words("".join([part.text for part in parts if isinstance(part, _TEXTS)]))
+            self._assistant().refusals += [part.refusal for part in parts if isinstance(part, items.Refusal)]
 
     def _add_call(self, call: ToolCall) -> None:
         self._assistant().calls.append(call.wire())
@@ -95,18 +102,14 @@ class Transcript:
         self._end_turn()
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
 
-    def _add_words(self, content: str | list[items.Part]) -> None:
-        parts = [items.OutputText(content)] if isinstance(content, str) else content
-        text = "".join(part.text for part in parts if isinstance(part, items.OutputText | items.InputText))
+    def _add_words(self, text: str) -> None:
         # A turn has a paragraph break between the texts of its rounds, and ends with its question.
         # One with calls goes on until their results.
         turn = self._turn
         before = "".join(turn.texts[-1:] + turn.refusals[-1:]) if turn and not turn.calls else ""
         if before and (code_at_end(before) or (text and not before.endswith(PARAGRAPH))):
             self._end_turn()
-        turn = self._assistant()
-        turn.texts.append(text)
-        turn.refusals += [part.refusal for part in parts if isinstance(part, items.Refusal)]
+        self._assistant().texts.append(text)
 
     def _add_question(self, approval_id: str) -> None:
         self.answers.clear()
