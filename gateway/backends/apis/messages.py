@@ -257,9 +257,10 @@ def _turns(messages: list[JsonObject]) -> list[JsonObject]:
 
 def _marked(blocks: list[JsonObject], message: JsonObject) -> list[JsonObject]:
     """With the message's cache marker on the last block that can have one."""
-    places = [place for place, block in enumerate(blocks) if block.get("type") not in _THINKING]
-    if places and message.get(MARKER):
-        blocks[places[-1]] = blocks[places[-1]] | {MARKER: message[MARKER]}
+    if marker := message.get(MARKER):
+        places = [place for place, block in enumerate(blocks) if block.get("type") not in _THINKING]
+        for last in places[-1:]:
+            blocks[last] = blocks[last] | {MARKER: marker}
     return blocks
 
 
