@@ -1,7 +1,6 @@
 import logging
 import os
 import ssl
-import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -10,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from gateway.telemetry.logs import LogWriter
 from gateway.testing import Clock, ScriptedModel
 from tests.support.otlp import Receiver
-from tests.support.programs import require
+from tests.support.programs import self_signed
 from tests.support.running import Running, write_files
 from tests.support.shop import POLICY, Shop
 
@@ -90,9 +89,7 @@ def gateway(start, shop):
 @pytest.fixture
 def tls(tmp_path, monkeypatch):
     """A server's context, whose certificate is trusted through the environment."""
-    key, public = tmp_path / "key.pem", tmp_path / "public.pem"
-    make = "req -x509 -newkey rsa:2048 -nodes -subj /CN=shop -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([require("openssl"), *make.split(), "-keyout", key, "-out", public], check=True)
+    public, key = self_signed(tmp_path)
     monkeypatch.setenv("SSL_CERT_FILE", str(public))
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(public, key)

@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 DENIED = "The policy does not allow this call."
 UNDECIDED = "The policy could not be applied to this call, so it is not allowed."
 _STRICTEST_FIRST: tuple[Effect, ...] = ("deny", "ask", "allow")
-_ALLOWED = Decision("allow")
 _CACHED = 4096
 
 
@@ -111,8 +110,6 @@ class Policy:
 
     def decide(self, facts: Facts) -> Decision:
         """For a tool that the user's roles have, or one of their client's."""
-        if facts.tool.read_only and not self.covering(facts):
-            return _ALLOWED
         verdicts = self.judge(facts)
         for verdict in verdicts:
             if verdict.error:

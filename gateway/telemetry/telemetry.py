@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,8 +57,8 @@ class Telemetry:
             raise TypeError("tracer_provider should be an opentelemetry.sdk.trace.TracerProvider.")
         self._starter = TraceStarter()
         self._metrics = Metrics()
-        self._requests: list[RequestRecord] = []
-        self._rounds: list[tuple[RoundRecord, spans.Attributes | None]] = []
+        self._requests: deque[RequestRecord] = deque()
+        self._rounds: deque[tuple[RoundRecord, spans.Attributes | None]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._jobs: list[Periodic] = []
         self._to_provider: Callable[[spans.Span], None] | None = None
@@ -139,7 +140,7 @@ class Telemetry:
         logs.log_round(record)
         wanted = self.settings.prompts and self._exports_spans and record.trace.sampled
         messages = spans.message_attributes(record, self.mask) if wanted else None
-        self._rounds.append((replace(record, prompt=None, completion=None), messages))
+        self._rounds.append((replace(record, prompt=None, completion=None), messages))  # They may be large.
         self._tally_soon()
 
     def _tally_soon(self) -> None:
@@ -152,13 +153,14 @@ class Telemetry:
         """Counts the waiting records and makes their spans. A batch is cheaper, and delays no reply."""
         if self._timer:
             self._timer.cancel()
-        rounds, requests = self._rounds, self._requests
-        self._rounds, self._requests, self._timer = [], [], None
-        for round, messages in rounds:
+            self._timer = None
+        while self._rounds:
+            round, messages = self._rounds.popleft()
             self._metrics.count_round(round)
             if self._exports_spans and round.trace.sampled:
                 self._export(spans.round_span(round, messages))
-        for request in requests:
+        while self._requests:
+            request = self._requests.popleft()
             self._metrics.count_request(request)
             if self._exports_spans and request.trace.sampled:
                 self._export(spans.request_span(request))

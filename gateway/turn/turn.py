@@ -72,7 +72,6 @@ class Turn:
         self._failures = 0
         self._seen: list[list[tuple[str, str, str | None]]] = []
         """Each round's calls, with their results."""
-        self._in_circles = False
 
     async def result(self, resume: str | None = None) -> Finished:
         async for event in self.events(resume):
@@ -369,7 +368,6 @@ class Turn:
                 asked = Asked(streamed, streamed=True)
             return Finished(self._reply.build([], "stop"), asked)
         self._seen.append([(c.name, c.arguments, step.results.get(c.id)) for c in step.message.calls])
-        self._in_circles |= self._seen.count(self._seen[-1]) >= _MOST_REPEATS
         self._failures = self._failures + 1 if any(call.outcome in _OUR_FAULT for call in round.calls) else 0
         if self._failures >= self._context.settings.loop.max_consecutive_errors:
             message = f"A tool failed in {self._failures} rounds in a row (loop.max_consecutive_errors)."
@@ -407,7 +405,7 @@ class Turn:
         """Why the round of that number may call no tool."""
         if number > self._context.settings.loop.max_rounds:
             return "the turn has used all of its rounds (loop.max_rounds)"
-        if self._in_circles:
+        if self._seen and self._seen.count(self._seen[-1]) >= _MOST_REPEATS:
             return f"the same calls have had the same results {_MOST_REPEATS} times"
         return None
 

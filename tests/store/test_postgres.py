@@ -1,5 +1,4 @@
 import asyncio
-import subprocess
 from contextlib import asynccontextmanager, suppress
 from itertools import count
 
@@ -16,7 +15,7 @@ from gateway.store.verify import verify
 from gateway.testing import call
 from tests.support.chat import Chat
 from tests.support.postgres import USER, PostgresServer, shared_server, sql
-from tests.support.programs import require
+from tests.support.programs import self_signed
 from tests.support.redis import RedisServer
 from tests.support.shop import POLICY
 from tests.support.stores import SIGNER, entry, opened, refusal, short_deadline, until_back
@@ -66,12 +65,7 @@ async def test_the_password_the_rights_and_the_disk_are_checked(server):
 
 
 async def test_tls_checks_the_servers_certificate(server):
-    key, public = server.data / "server.key", server.data / "server.crt"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", public]
-    await asyncio.to_thread(
-        subprocess.run, [require("openssl"), *request.split(), *names], user=USER, check=True
-    )
+    public, _ = self_signed(server.data, USER)
     server.set("ssl", "on")
     checked = f"{server.url}?sslmode=verify-full&sslrootcert={public}"
     async with opened(checked) as store:

@@ -1,6 +1,5 @@
 import asyncio
 import math
-import subprocess
 import time
 from contextlib import asynccontextmanager
 
@@ -11,7 +10,7 @@ from gateway.store.base import DEADLINE, Change, Increment, Member, Spending, Us
 from gateway.store.redis.client import CONNECTIONS
 from gateway.testing import call
 from tests.support.chat import Chat
-from tests.support.programs import require
+from tests.support.programs import self_signed
 from tests.support.redis import RedisServer, reserve_port
 from tests.support.shop import POLICY
 from tests.support.stores import entry, opened, refusal, until_back
@@ -94,10 +93,8 @@ async def test_the_password_is_taken_from_the_url_or_from_its_own_setting():
 
 
 async def test_tls_checks_the_certificates_of_both_sides(tmp_path):
-    key, public, both = tmp_path / "key.pem", tmp_path / "public.pem", tmp_path / "both.pem"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", public]
-    await asyncio.to_thread(subprocess.run, [require("openssl"), *request.split(), *names], check=True)
+    public, key = self_signed(tmp_path)
+    both = tmp_path / "both.pem"
     both.write_text(key.read_text() + public.read_text())
     with reserve_port() as spare:
         port = spare.getsockname()[1]

@@ -9,7 +9,6 @@ with Receiver() as otlp:
 
 import gzip
 import ssl
-import subprocess
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +26,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 )
 from opentelemetry.proto.trace.v1 import trace_pb2
 
-from tests.support.programs import require
+from tests.support.programs import self_signed
 
 GRPC_METHODS = {
     "/opentelemetry.proto.collector.trace.v1.TraceService/Export": "/v1/traces",
@@ -94,7 +93,7 @@ class Receiver:
         self.rejected = 0
         self.answered = 0
         self.logs = []
-        self._tls = certificates and _self_signed(certificates)
+        self._tls = certificates and self_signed(certificates)
         self.answering = threading.Event()
         self.answering.set()
         self.headers = []
@@ -221,12 +220,3 @@ class Receiver:
         server.start()
         self._stack.callback(lambda: server.stop(None).wait())
         return port
-
-
-def _self_signed(folder):
-    """One certificate and its key, for both sides and as their authority."""
-    files = folder / "certificate.pem", folder / "key.pem"
-    command = [require("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=collector"]
-    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-out", files[0], "-keyout", files[1]]
-    subprocess.run(command, check=True, capture_output=True)
-    return files

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -13,3 +14,12 @@ def missing(what):
 
 def require(program):
     return shutil.which(program) or missing(program)
+
+
+def self_signed(folder, user=None):
+    """The files of a certificate for 127.0.0.1, which is its own authority, and of its key."""
+    public, key = folder / "server.crt", folder / "server.key"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", public]
+    subprocess.run([require("openssl"), *request.split(), *names], user=user, check=True, capture_output=True)
+    return public, key

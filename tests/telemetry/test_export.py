@@ -174,6 +174,18 @@ async def test_a_seal_goes_to_the_log_and_the_collector_unasked(otlp, running, c
     assert total(body.decode(), "gateway_ledger_seals_total") == 1
 
 
+async def test_records_are_counted_and_exported_without_waiting_for_a_later_one(otlp, running, records):
+    async with running() as telemetry:
+        trace = records.trace()
+        telemetry.round(records.round(trace))
+        body, _ = await telemetry.metrics("")
+        assert total(body.decode(), "gen_ai_client_operation_duration_seconds_count") == 1
+        telemetry.request(records.request(trace))
+        await asyncio.to_thread(until, lambda: len(otlp.spans()) == 2)
+        telemetry.request(records.request(records.trace()))
+    assert len(otlp.spans()) == 3
+
+
 async def test_a_hanging_collector_holds_up_neither_recording_nor_closing(
     otlp, running, records, monkeypatch
 ):

@@ -6,8 +6,9 @@ import sys
 
 import httpx
 import pytest
+from opentelemetry import baggage, context
 from opentelemetry import trace as api
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
@@ -67,6 +68,22 @@ def test_its_sampler_decides_on_every_span_but_a_calls(model, tmp_path):
     *_, spans = ask_through(ALWAYS_OFF, tmp_path, model)
 
     assert [span.name for span in spans] == ["execute_tool stock"]
+
+
+async def test_its_processors_run_in_the_context_of_each_request(running, records):
+    provider, seen = TracerProvider(), []
+
+    class Tenants(SpanProcessor):
+        def on_start(self, span, parent_context=None):
+            seen.append(baggage.get_baggage("tenant"))
+
+    provider.add_span_processor(Tenants())
+    async with running(provider) as telemetry:
+        for tenant in "north", "south":
+            token = context.attach(baggage.set_baggage("tenant", tenant))
+            telemetry.request(records.request(records.trace()))
+            context.detach(token)
+    assert seen == ["north", "south"]
 
 
 def test_a_provider_that_cannot_be_told_our_ids_is_refused(model, tmp_path):

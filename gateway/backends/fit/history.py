@@ -8,7 +8,7 @@ from gateway.backends.fit.calls import Found, pair_calls
 from gateway.backends.fit.parts import MARKER, as_users, fit_parts, parts_of, simplest
 from gateway.backends.fit.rules import Rules
 from gateway.backends.fit.tools import Toolset
-from gateway.core.chat import INSTRUCTIONS, AssistantMessage, Message, text_of
+from gateway.core.chat import INSTRUCTIONS, Message, text_of
 from gateway.core.json import JsonObject
 
 _OF_A_TEXT = frozenset({"role", "content"})
@@ -49,7 +49,7 @@ def fit_history(
 def _with_known_fields(messages: list[Message], rules: Rules, model: str) -> list[JsonObject]:
     fitted = []
     for message in messages:
-        if isinstance(message, AssistantMessage):
+        if not isinstance(message, dict):
             own = message.origin == model
             # Its cache marker is the client's, whoever said the message.
             marker = {MARKER: message.extra[MARKER]} if MARKER in message.extra else {}
