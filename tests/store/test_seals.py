@@ -1,6 +1,5 @@
 import asyncio
 
-from gateway.core.tasks import stop
 from gateway.store.base import PAGE_BYTES, Change
 from gateway.store.seals import Sealer, each_seal
 from gateway.store.verify import verify
@@ -11,7 +10,7 @@ async def test_workers_that_write_and_seal_at_once_make_one_chain_and_announce_e
     announced = []
 
     async def keep_sealing(sealer):
-        while True:
+        while len(announced) < 1200:
             await sealer.seal()
             await asyncio.sleep(0.001)
 
@@ -22,12 +21,9 @@ async def test_workers_that_write_and_seal_at_once_make_one_chain_and_announce_e
 
     async with opened(url) as other:
         sealers = [Sealer(each, SIGNER, lambda _, rows: announced.extend(rows)) for each in (store, other)]
-        sealing = [asyncio.create_task(keep_sealing(sealer)) for sealer in sealers]
-        await asyncio.gather(*(write(worker, user) for worker in (store, other) for user in "abcde"))
-        async with asyncio.timeout(60):
-            while len(announced) < 1200:  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
-        await stop(*sealing)
+        writing = [write(worker, user) for worker in (store, other) for user in "abcde"]
+        async with asyncio.timeout(120):
+            await asyncio.gather(*map(keep_sealing, sealers), *writing)
 
     found = await verify(store, SIGNER)
     assert (found.records, found.unsealed) == (1200, 0)
