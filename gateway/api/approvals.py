@@ -69,4 +69,4 @@ async def _continue(services: Services, context: RequestContext, http: Http, hel
         return None
     http.add_headers(await services.quota.admit(context))
     turn = Turn(services, context, replace(request, stream=False), Idempotency(services, context, Retry()))
-    return completion(await turn.result(resume=held.round.id), context.record)
+    return completion(await turn.run(resume=held.round.id), context.record)

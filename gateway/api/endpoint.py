@@ -9,7 +9,8 @@ from urllib.parse import quote
 
 from starlette.types import Receive, Scope, Send
 
-from gateway.api.http import ClientLeft, ErrorBody, EventStream, Http, usual_body
+from gateway.api.http import ClientLeft, ErrorBody, Http, usual_body
+from gateway.api.stream import EventStream
 from gateway.config.values import Globs
 from gateway.core.errors import (
     BadRequest,

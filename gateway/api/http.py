@@ -1,15 +1,14 @@
 """One HTTP request and its response, over plain ASGI and within the limits."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.stream import WRITE_NOW, EventStream, StreamWriter
 from gateway.config.settings import LimitSettings
 from gateway.core.errors import BadRequest, GatewayError, TooLarge
 from gateway.core.json import JsonObject, TooDeep, count_objects, encode, parse_json
@@ -19,11 +18,6 @@ from gateway.turn.request import Retry
 
 T = TypeVar("T")
 ErrorBody = Callable[[GatewayError], JsonObject]
-
-LONGEST_SILENCE = 10.0
-"""Seconds after which a stream shows that it is alive. Proxies close a connection that seems idle."""
-
-COMMENT = b": waiting\n\n"
 
 _ON_THE_LOOP = 256 * KIB
 _JSON = b"application/json"
@@ -44,27 +38,15 @@ class ClientLeft(Exception):
     """There is nobody to answer any more."""
 
 
-@dataclass(frozen=True, slots=True)
-class EventStream:
-    """Server-sent events. The status goes out with the first bytes, so an error before them keeps its own."""
-
-    events: AsyncGenerator[Any, None]
-    render: Callable[[Any], bytes]
-    failure: Callable[[GatewayError], bytes]
-    """The last piece of a stream that breaks."""
-    keep_alive: bytes = COMMENT
-
-
 class Http:
     __slots__ = (
         "_body",
         "_extra",
+        "_handler",
         "_limits",
         "_receive",
         "_send",
         "_watch",
-        "_writing",
-        "_written",
         "headers",
         "left",
         "record",
@@ -89,8 +71,7 @@ class Http:
         self._limits = limits
         self._body: bytes | None = None
         self._watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        self._writing = False
-        self._written = 0.0
+        self._handler = asyncio.current_task()
         self._extra = identifying_headers(record)
 
     def add_headers(self, headers: Mapping[str, str]) -> None:
@@ -104,8 +85,7 @@ class Http:
             if not self._body and b"upgrade" in self.headers and length.strip(b"0"):
                 message = "This server dropped the body, because of the header Upgrade. Send no such header."
                 raise BadRequest(message, code="unsupported_upgrade")
-            if handler := asyncio.current_task():
-                self._watch = handler.get_loop().call_later(_WATCH_AFTER, self._begin_watch, handler)
+            self._watch = asyncio.get_running_loop().call_later(_WATCH_AFTER, self._begin_watch)
         return self._body
 
     async def json(self) -> JsonObject:
@@ -134,89 +114,44 @@ class Http:
         await self.respond(encode(error_body(error)), error.status)
 
     async def stream(self, stream: EventStream, as_error: Callable[[Exception], GatewayError]) -> None:
-        last = b""
+        write_now = (self.scope.get("extensions") or {}).get(WRITE_NOW)
+        with closing(StreamWriter(stream, self, write_now, self._limits.client_stall)) as writer:
+            try:
+                last = stream.render(await stream.produce(writer.put))
+            except Exception as cause:
+                if not writer.begun:
+                    raise
+                error = as_error(cause)
+                self.record.error_type = error.code
+                last = stream.failure(error)
+            self.stop_watching()
+            await writer.finish(last)
+
+    async def write(self, piece: bytes, *, more: bool) -> None:
+        """A piece of a stream."""
         try:
-            await self._pass_on(stream)
-        except ClientLeft:
-            raise
-        except Exception as cause:
             if not self.record.status:
-                raise
-            error = as_error(cause)
-            self.record.error_type = error.code
-            last = stream.failure(error)
-        self.stop_watching()
-        await self._write_in_time(last, more=False)
+                await self._start(200, _STREAM_HEADERS)
+            await self._send({"type": "http.response.body", "body": piece, "more_body": more})
+        except (OSError, ClientLeft):
+            self.leave()
 
-    async def _pass_on(self, stream: EventStream) -> None:
-        self._written = time.monotonic()
-        watching = asyncio.create_task(self._watch_stream(stream.keep_alive, asyncio.current_task()))
-        try:
-            # In a task of its own, so that a chunk need not resume every caller of this method.
-            await asyncio.create_task(self._write_events(stream))
-        finally:
-            watching.cancel()
-
-    async def _write_events(self, stream: EventStream) -> None:
-        async with aclosing(stream.events) as events:
-            async for event in events:
-                if piece := stream.render(event):
-                    await self._write(piece, more=True)
-
-    async def _watch_stream(self, keep_alive: bytes, handler: asyncio.Task[object] | None) -> None:
-        """Fills each long silence, and leaves a client that stops reading. So no piece needs a timer."""
-        stall = self._limits.client_stall
-        with suppress(ClientLeft):
-            while True:
-                left = self._written + (stall if self._writing else LONGEST_SILENCE) - time.monotonic()
-                if left > 0:
-                    await asyncio.sleep(min(left, stall, LONGEST_SILENCE))
-                elif self._writing:
-                    break
-                else:
-                    await self._write_in_time(keep_alive, more=True)
-        self._leave(handler)
+    def leave(self) -> None:
+        if self._handler and not self.left:
+            self.left = True
+            self._handler.cancel()
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.record.status = status
         await self._send({"type": "http.response.start", "status": status, "headers": headers + self._extra})
 
-    async def _write(self, piece: bytes, *, more: bool) -> None:
-        self._written = time.monotonic()
-        if not self.record.status:
-            await self._start(200, _STREAM_HEADERS)
-        self._writing = True
-        try:
-            await self._send({"type": "http.response.body", "body": piece, "more_body": more})
-        except OSError:
-            raise ClientLeft from None
-        finally:
-            self._writing = False
-
-    async def _write_in_time(self, piece: bytes, *, more: bool) -> None:
-        try:
-            async with asyncio.timeout(self._limits.client_stall):
-                await self._write(piece, more=more)
-        except TimeoutError:
-            raise ClientLeft from None
-
-    def _begin_watch(self, handler: asyncio.Task[object]) -> None:
+    def _begin_watch(self) -> None:
         async def watch() -> None:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
-            self._leave(handler)
+            self.leave()
 
         self._watch = asyncio.create_task(watch())
-
-    def _leave(self, handler: asyncio.Task[object] | None) -> None:
-        if handler and not self.left:
-            self.left = True
-            handler.cancel()
-
-
-def named_event(fields: JsonObject) -> bytes:
-    """A server-sent event that is named for its `type`."""
-    return b"event: %b\ndata: %b\n\n" % (fields["type"].encode(), encode(fields))
 
 
 def identifying_headers(record: RequestRecord) -> list[tuple[bytes, bytes]]:

@@ -1,5 +1,6 @@
 """Turns what a backend sends, whole or in chunks, into a `Reply` whose types the turn can trust."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -94,7 +95,17 @@ class _Choice:
 class Assembler:
     """One reply in the making. A whole reply is read as a stream of one chunk."""
 
-    __slots__ = ("_choices", "_fields", "_origin", "_pieces", "_streamed", "done", "passed_on", "usage")
+    __slots__ = (
+        "_choices",
+        "_fields",
+        "_origin",
+        "_pieces",
+        "_streamed",
+        "done",
+        "first_shown",
+        "passed_on",
+        "usage",
+    )
 
     def __init__(self, origin: str, streamed: Mapping[str, str] | None = None) -> None:
         self._origin = origin
@@ -105,6 +116,8 @@ class Assembler:
         self.usage: JsonObject | None = None
         self.passed_on: set[str] = set()
         """The ids of the calls of which a piece has gone out."""
+        self.first_shown: float | None = None
+        """When the first delta went out."""
         self.done = False
         """Whether the backend has said that nothing follows."""
 
@@ -140,8 +153,11 @@ class Assembler:
 
     def delta(self, chunks: list[JsonObject]) -> Delta | None:
         """These visible chunks, with the pieces of calls that have come since the last delta."""
+        if not (chunks or self._pieces):
+            return None
+        self.first_shown = self.first_shown or time.time()
         if not self._pieces:
-            return Delta(chunks) if chunks else None
+            return Delta(chunks)
         pieces, self._pieces = self._pieces, []
         self.passed_on.update(piece.id for piece in pieces)
         return Delta(chunks, pieces)

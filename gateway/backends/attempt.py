@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
-from functools import partial
-from typing import NamedTuple
+import time
 
 from gateway.backends.assembler import Assembler
 from gateway.backends.deployment import Deployment
@@ -18,6 +16,7 @@ from gateway.backends.usage import count, estimate_input, estimate_output
 from gateway.core.chat import Delta, Reply, RoundRequest
 from gateway.core.json import JsonObject
 from gateway.core.records import RoundRecord
+from gateway.core.sink import Sink
 
 log = logging.getLogger(__name__)
 
@@ -25,18 +24,6 @@ _NO_PARSER = (
     "a model wrote a tool call as plain text, which does not run; turn on its server's tool parser "
     "(vLLM: --enable-auto-tool-choice --tool-call-parser NAME; llama.cpp: --jinja)"
 )
-
-
-class Stream(NamedTuple):
-    """A streamed answer that has begun. Either `finish` or `give_up` accounts for it."""
-
-    deployment: Deployment
-    first: Delta | None
-    rest: AsyncGenerator[Delta, None]
-    finish: Callable[[], Reply]
-    give_up: Callable[[], None]
-    whole: Reply | None = None
-    """The reply, if it ended with nothing to show. It is then accounted for."""
 
 
 class Attempt:
@@ -63,23 +50,22 @@ class Attempt:
                 assembler.add(answer, whole=True)
                 return self._finish(request, fitted, assembler)
 
-    async def begin_stream(self, request: RoundRequest) -> Stream:
-        """Returns once there is something to show, after which no other try can follow."""
+    async def stream(self, request: RoundRequest, sink: Sink[Delta]) -> Reply:
         fitted = self.deployment.fit(request)
         while True:
             assembler = Assembler(self.deployment.name, fitted.tools.streamable(request.streamed_tools))
-            rest = self.deployment.backend.stream(fitted, self._record.trace, assembler)
-            finish = partial(self._finish, request, fitted, assembler)
-            give_up = partial(self._estimate, request, assembler)
             try:
-                if first := await anext(rest, None):
-                    return Stream(self.deployment, first, rest, finish, give_up)
-                return Stream(self.deployment, None, rest, finish, give_up, finish())
+                await self.deployment.backend.stream(fitted, self._record.trace, assembler, sink)
+                reply = self._finish(request, fitted, assembler)
             except BaseException as error:
+                self._record.first_chunk = assembler.first_shown
                 if not isinstance(error, Failure) or assembler.choices():
-                    give_up()
+                    self._estimate(request, assembler)  # Leaving early must not be a way around a limit.
                     raise
                 fitted = self._fit_again(request, fitted, error)
+            else:
+                self._record.first_chunk = assembler.first_shown or time.time()
+                return reply
 
     async def embed(self, body: JsonObject) -> JsonObject:
         answer = await self.deployment.backend.embed(without(body, *STEERING), self._record.trace)

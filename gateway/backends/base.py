@@ -1,6 +1,5 @@
 """What the router needs of a backend."""
 
-from collections.abc import AsyncGenerator
 from typing import Protocol
 
 from gateway.backends.assembler import Assembler
@@ -8,6 +7,7 @@ from gateway.backends.fit.request import Fitted
 from gateway.backends.fit.rules import Rules
 from gateway.core.chat import Delta
 from gateway.core.json import JsonObject
+from gateway.core.sink import Sink
 from gateway.core.trace import Trace
 
 
@@ -25,8 +25,8 @@ class Backend(Protocol):
 
     async def complete(self, request: Fitted, trace: Trace) -> JsonObject: ...
 
-    def stream(self, request: Fitted, trace: Trace, assembler: Assembler) -> AsyncGenerator[Delta, None]:
-        """Feeds the assembler, and yields what it lets through."""
+    async def stream(self, request: Fitted, trace: Trace, assembler: Assembler, sink: Sink[Delta]) -> None:
+        """Feeds the assembler, and gives the sink what it lets through."""
 
     async def count_tokens(self, request: Fitted, trace: Trace) -> int | None:
         """Of the request's input. None if the backend has no way to tell."""

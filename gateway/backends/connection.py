@@ -9,6 +9,7 @@ import math
 import ssl
 import time
 import zlib
+from collections.abc import Callable
 from typing import cast
 
 import httptools
@@ -30,6 +31,8 @@ class Response:
     """Its connection fills it, and lets go of it when it has ended or failed."""
 
     __slots__ = (
+        "_raised",
+        "_reader",
         "_size",
         "_unpack",
         "connection",
@@ -51,27 +54,44 @@ class Response:
         self.pieces: list[bytes] = []
         self.unread = 0
         self.failure: Failure | None = None
+        self._reader: Callable[[bytes], bool] | None = None
+        self._raised: Exception | None = None
         self._size = 0
         self._unpack: zlib._Decompress | None = None
 
-    async def read(self) -> bytes:
-        """All that has come since the last read, and nothing at the end. Raises `Failure`."""
-        while not (self.pieces and (received := self._take())):
-            if self.connection:
+    async def pass_to(self, reader: Callable[[bytes], bool]) -> None:
+        """Gives the reader the body as it arrives, until it ends or the reader returns False.
+
+        Raises `Failure`, or what the reader raised.
+        """
+        self._reader = reader
+        try:
+            while (wanted := self.pass_on()) and self.connection:
                 await self.connection.progress(self.silence)
-            elif self.failure:
-                raise self.failure
-            else:
-                return b""
-        return received
+            if error := self.failure if wanted else self._raised:
+                raise error
+        finally:
+            self._reader = self._raised = error = None  # Each leads back here.
+
+    def pass_on(self) -> bool:
+        """Whether a reader waits for more. The connection calls this itself, so a chunk wakes no task."""
+        try:
+            if self._reader and self.pieces and (received := self._take()) and not self._reader(received):
+                self._reader = None
+        except Exception as error:  # noqa: BLE001 - `pass_to` raises it.
+            self._reader, self._raised = None, error
+        return self._reader is not None
 
     async def read_all(self) -> bytes:
-        pieces = []
         try:
-            while self.pieces or self.connection or self.failure:
-                pieces.append(await self.read())
+            pieces = [self._take()]
+            while self.connection:
+                await self.connection.progress(self.silence)
+                pieces.append(self._take())
         finally:
             self.close()
+        if self.failure:
+            raise self.failure
         return b"".join(pieces)
 
     def close(self) -> None:
@@ -250,7 +270,7 @@ class Connection(asyncio.Protocol):
             if not response.status:
                 return self.drop(unreadable("its headers are too long"))
             self.transport.pause_reading()
-        return self._wake()
+        return self._expire_in(response.silence) if response.pass_on() else self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
         response = self._response

@@ -1,7 +1,5 @@
 """The fast path: a backend whose API the gateway speaks, reached with nothing in between."""
 
-from collections.abc import AsyncGenerator
-
 from gateway.backends.apis.base import APIS
 from gateway.backends.assembler import Assembler, read_object
 from gateway.backends.connection import Response
@@ -17,6 +15,7 @@ from gateway.config.models import ModelSettings
 from gateway.core.chat import Delta
 from gateway.core.errors import SettingError, drop_tracebacks
 from gateway.core.json import JsonObject, encode
+from gateway.core.sink import Backlog, Sink
 from gateway.core.trace import Trace
 from gateway.core.units import MIB
 
@@ -80,30 +79,19 @@ class DirectBackend:
         response = await self._post("embeddings", body, trace, self._betas)
         return read_object(_text(await response.read_all()))
 
-    async def stream(
-        self, request: Fitted, trace: Trace, assembler: Assembler
-    ) -> AsyncGenerator[Delta, None]:
+    async def stream(self, request: Fitted, trace: Trace, assembler: Assembler, sink: Sink[Delta]) -> None:
         response = await self._open_stream(request, trace)
         if response.headers.get(b"content-type", b"").startswith(b"application/json"):
-            if chunk := assembler.add(_as_chat(await response.read_all(), request), whole=True):
-                yield Delta([chunk])
+            chunk = assembler.add(_as_chat(await response.read_all(), request), whole=True)
+            if delta := assembler.delta([chunk] if chunk else []):
+                sink(delta)
             return
-        events, received = _Events(assembler, request.rules.api), b"-"
         try:
-            while received and not assembler.done:
-                try:
-                    received = await response.read()
-                except Failure as broken:
-                    if broken is response.failure and assembler.finished:  # All that counts has come.
-                        drop_tracebacks(broken)
-                        return
-                    raise
-                chunks, failure = events.feed(received)
-                if delta := assembler.delta(chunks):
-                    yield delta
-                # What the end of the connection cut in two is no event, and is judged by what came before.
-                if failure and (received or failure.code != "backend_bad_reply"):
-                    raise failure
+            await _Events(assembler, request.rules.api, sink).read(response)
+        except Failure as broken:
+            if broken is not response.failure or not assembler.finished:
+                raise
+            drop_tracebacks(broken)  # All that counts has come.
         finally:
             if assembler.done:
                 response.linger()
@@ -147,16 +135,32 @@ def _as_chat(reply: bytes, request: Fitted) -> JsonObject:
 
 
 class _Events:
-    """Takes the bytes of one stream to its assembler, as chunks."""
+    """Takes the bytes of one stream to its assembler, as chunks, and what is visible of those to a sink."""
 
-    def __init__(self, assembler: Assembler, api: str) -> None:
+    def __init__(self, assembler: Assembler, api: str, sink: Sink[Delta]) -> None:
         self._assembler = assembler
+        self._sink = sink
+        self._backlog: Backlog = None
         self._parser = EventParser()
         self._translate = APIS[api].stream() if api in APIS else None
         self._last_events = APIS[api].last_events if api in APIS else ()
 
-    def feed(self, received: bytes) -> tuple[list[JsonObject], Failure | None]:
-        """The visible chunks, and the failure that came after them, which must not overtake them."""
+    async def read(self, response: Response) -> None:
+        await response.pass_to(self._feed)
+        while self._backlog and not self._assembler.done:
+            await self._backlog.wait()
+            self._backlog = None
+            await response.pass_to(self._feed)
+        try:
+            if not self._assembler.done:
+                self._feed(b"")
+        except Failure as failure:
+            # What the end of the connection cut in two is no event, and is judged by what came before.
+            if failure.code != "backend_bad_reply":
+                raise
+
+    def _feed(self, received: bytes) -> bool:
+        """Returns whether it wants more at once."""
         assembler, translate, chunks = self._assembler, self._translate, []
         try:
             for event in self._parser.feed(received):
@@ -171,6 +175,7 @@ class _Events:
                 if translate and fields.get("type") in self._last_events:
                     assembler.done = True
                     break
-        except Failure as failure:
-            return chunks, failure
-        return chunks, None
+        finally:  # A failure must not overtake the chunks before it.
+            if delta := assembler.delta(chunks):
+                self._backlog = self._sink(delta)
+        return not (assembler.done or self._backlog)

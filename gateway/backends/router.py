@@ -3,22 +3,22 @@
 import asyncio
 import logging
 import random
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
-from gateway.backends.attempt import Attempt, Stream
+from gateway.backends.attempt import Attempt
 from gateway.backends.connections import Connections
 from gateway.backends.deployment import Deployment, Model
 from gateway.backends.failure import BAD_CALL, Failure
 from gateway.backends.usage import estimate_input
 from gateway.config.settings import Settings
-from gateway.core.chat import Reply, RoundRequest
+from gateway.core.chat import Delta, Reply, RoundRequest
 from gateway.core.errors import GatewayError, SettingError, drop_tracebacks
 from gateway.core.json import JsonObject
 from gateway.core.nearest import suggestion
 from gateway.core.records import RoundRecord
+from gateway.core.sink import Sink
 from gateway.core.trace import Trace
 
 T = TypeVar("T")
@@ -51,6 +51,10 @@ class Router:
     def complete(self, request: RoundRequest, record: RoundRecord) -> Awaitable[Reply]:
         return self._first_answer(record, lambda attempt: attempt.complete(request))
 
+    def stream(self, request: RoundRequest, record: RoundRecord, sink: Sink[Delta]) -> Awaitable[Reply]:
+        """Once the sink has had anything, no other try follows."""
+        return self._first_answer(record, lambda attempt: attempt.stream(request, sink))
+
     def embed(self, body: JsonObject, record: RoundRecord) -> Awaitable[JsonObject]:
         return self._first_answer(record, lambda attempt: attempt.embed(body))
 
@@ -60,22 +64,6 @@ class Router:
         with suppress(Failure):
             counted = await deployment.backend.count_tokens(deployment.fit(request), trace)
         return counted or estimate_input(request)
-
-    @asynccontextmanager
-    async def stream(self, request: RoundRequest, record: RoundRecord) -> AsyncIterator[Stream]:
-        """The block reads the deltas straight from the backend. After it, the record has the whole reply."""
-        stream = await self._first_answer(record, lambda attempt: attempt.begin_stream(request))
-        record.first_chunk = time.time()
-        try:
-            yield stream
-            record.completion = stream.whole or stream.finish()
-        except BaseException as error:
-            stream.give_up()  # Leaving just before the end must not be a way around a token limit.
-            if isinstance(error, Failure):
-                raise _take_note(stream.deployment, error) from None
-            raise
-        finally:
-            await stream.rest.aclose()
 
     async def _first_answer(self, record: RoundRecord, run: Callable[[Attempt], Awaitable[T]]) -> T:
         if self._pricing and not self._pricing.done():
@@ -90,7 +78,7 @@ class Router:
                         answer = await run(Attempt(deployment, record))
                     except Failure as failure:
                         error = _take_note(deployment, failure)
-                        if failure.request_at_fault:
+                        if failure.request_at_fault or record.first_chunk is not None:
                             raise error from None
                         if failure.passing and (wait := _wait(failure, retry)) <= _LONGEST_WAIT:
                             waits[deployment] = wait

@@ -5,7 +5,6 @@ import importlib
 import logging
 import os
 import warnings
-from collections.abc import AsyncGenerator
 from typing import Any
 
 from gateway.backends.assembler import Assembler, read_object
@@ -20,6 +19,7 @@ from gateway.core.chat import Delta
 from gateway.core.errors import SettingError
 from gateway.core.json import JsonObject, decode, encode
 from gateway.core.nearest import suggestion
+from gateway.core.sink import Sink
 from gateway.core.trace import Trace
 
 # litellm takes its own settings in the same keyword arguments, so only these of a client's fields pass.
@@ -133,9 +133,7 @@ class TranslatedBackend:
         fields = _copy(body, _EMBEDDING_FIELDS)
         return _plain(await self._call(self._litellm.aembedding, fields, self._headers | trace.headers()))
 
-    async def stream(
-        self, request: Fitted, trace: Trace, assembler: Assembler
-    ) -> AsyncGenerator[Delta, None]:
+    async def stream(self, request: Fitted, trace: Trace, assembler: Assembler, sink: Sink[Delta]) -> None:
         chunks = await self._chat(request, trace, stream=True, stream_options={"include_usage": True})
         room = self._place.reply_size
         try:
@@ -148,8 +146,8 @@ class TranslatedBackend:
                 if not ended and any(choice.finish_reason for choice in chunk.choices):
                     raise cut_off()
                 visible = assembler.add(read_object(text))
-                if delta := assembler.delta([visible] if visible else []):
-                    yield delta
+                if (delta := assembler.delta([visible] if visible else [])) and (backlog := sink(delta)):
+                    await backlog.wait()
         except Failure:
             raise
         except Exception as error:  # noqa: BLE001 - litellm raises whatever its providers' code does.

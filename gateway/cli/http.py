@@ -1,13 +1,16 @@
-"""The HTTP protocol of `gateway serve`: uvicorn's, with two changes."""
+"""The HTTP protocol of `gateway serve`: uvicorn's, with three changes."""
 
 from asyncio import Transport
-from typing import cast
+from functools import partial
+from typing import Any, cast
 from weakref import proxy
 
 import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from gateway.api.routes import WEBSOCKET_PATH
+from gateway.api.stream import WRITE_NOW
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -16,6 +19,10 @@ class HttpProtocol(HttpToolsProtocol):
     The parser takes the body for the other protocol, so the request is read again without the offer.
     The one offer that is taken is that of a WebSocket, on the route that has one.
     """
+
+    def connection_made(self, transport: Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._extensions: dict[str, Any] = {WRITE_NOW: partial(_write_now, transport, self.flow)}
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -30,6 +37,7 @@ class HttpProtocol(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             super().on_headers_complete()
             if self.scope["method"] != "HEAD":
+                self.scope["extensions"] = self._extensions
                 self.cycle.transport = cast(Transport, _HeadWithBody(self.cycle))
 
     def on_message_complete(self) -> None:
@@ -60,6 +68,14 @@ class HttpProtocol(HttpToolsProtocol):
 
         self.ws_protocol_class, self.scope["method"] = GracefulWebSocket, "GET"
         self.handle_websocket_upgrade()
+
+
+def _write_now(transport: Transport, flow: FlowControl, piece: bytes) -> bool:
+    """What uvicorn's `send` does with a piece of a stream, unless it would have to wait."""
+    if flow.write_paused or transport.is_closing():
+        return False
+    transport.write(b"%x\r\n%b\r\n" % (len(piece), piece))
+    return True
 
 
 class _HeadWithBody:

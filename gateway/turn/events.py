@@ -1,4 +1,4 @@
-"""What a turn yields. Every API, whole or streamed, is a rendering of these.
+"""What a turn tells its front end. Every API, whole or streamed, is a rendering of these.
 
 Chat Completions is the inner language, so it passes an `Event` on with the fields that only a backend knows.
 Every other API renders the typed `parts` of each event.

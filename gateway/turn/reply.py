@@ -1,12 +1,14 @@
 """Joins the rounds of a turn, and the gateway's own notices, into the one reply that the client sees."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from gateway.core.chat import AssistantMessage, CallPiece, Choice, Delta, Message, Reply, ToolCall, text_of
 from gateway.core.json import JsonObject, parse_json
+from gateway.core.sink import Backlog, Sink
 from gateway.turn.events import PARAGRAPH
 
 
@@ -68,17 +70,16 @@ class ReplyBuilder:
         """Once a call of the client's is out, its round is the last."""
         return self._calls.count
 
-    def begin_stream(self, prompt: list[Message]) -> None:
+    def begin_stream(self, prompt: list[Message], sink: Sink[Delta]) -> Sink[Delta]:
+        """Where a round's deltas go, so that as much of them reaches `sink` as the client gets at once."""
         self._held = []
         self._calls = _StreamedCalls(prompt)
+        return partial(self._pass_on, sink)
 
-    def passed_on(self, delta: Delta) -> Delta | None:
-        """As much of the delta as the client gets now.
-
-        Words wait while it is open whether they are the reply, and where they would cut into a call.
-        """
+    def _pass_on(self, sink: Sink[Delta], delta: Delta) -> Backlog:
+        """Words wait while it is open whether they are the reply, and where they would cut into a call."""
         if not (self._gap or self._holds_text or delta.calls or self._calls.count):
-            return delta
+            return sink(delta)
         chunks = delta.chunks
         deltas = (choice["delta"] for chunk in chunks for choice in chunk["choices"])
         first = next((each for each in deltas if each.get("content")), None)
@@ -89,10 +90,10 @@ class ReplyBuilder:
             self._held.append(Delta(chunks))
             chunks = []
         calls = list(filter(self._calls.admits, delta.calls))
-        return Delta(chunks, calls) if chunks or calls else None
+        return sink(Delta(chunks, calls)) if chunks or calls else None
 
     def held_back(self) -> list[Delta]:
-        """What `passed_on` kept of the last round."""
+        """What had to wait, of the last round."""
         return self._held
 
     def add_round(self, reply: Reply) -> None:

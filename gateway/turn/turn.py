@@ -4,13 +4,10 @@ import asyncio
 import logging
 import secrets
 import string
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
 from itertools import chain
 
 from msgspec.structs import replace
 
-from gateway.backends.attempt import Stream
 from gateway.calls.question import Question, show, write_question
 from gateway.calls.round import HANDED_OVER, INTERRUPTED, CallResult, Round
 from gateway.calls.round_store import Overtaken, StoredRound
@@ -19,6 +16,7 @@ from gateway.core.chat import AssistantMessage, Choice, Delta, Message, Reply, R
 from gateway.core.errors import GatewayError, Stopping, StoreUnavailable, ToolsFailed, drop_tracebacks
 from gateway.core.ids import rising_hex
 from gateway.core.records import RAN, Outcome, RoundRecord
+from gateway.core.sink import Sink, discard
 from gateway.runtime.context import RequestContext
 from gateway.turn.answers import Answers
 from gateway.turn.cache import CacheSlot
@@ -73,42 +71,22 @@ class Turn:
         self._seen: list[list[tuple[str, str, str | None]]] = []
         """Each round's calls, with their results."""
 
-    async def result(self, resume: str | None = None) -> Finished:
-        async for event in self.events(resume):
-            last = event
-        assert isinstance(last, Finished)
-        return last
-
-    async def events(self, resume: str | None = None) -> AsyncGenerator[Event, None]:  # noqa: C901
-        """The loop, as one generator, since every chunk would pay for each further one.
+    async def run(self, sink: Sink[Event] = discard, resume: str | None = None) -> Finished:
+        """The loop. The sink gets each event but the last, which is returned.
 
         With `resume`, it goes on from that stored round, whose question was answered elsewhere.
         """
         try:
-            state = start = await self._open(resume)
-            for event in self._first_deltas(start):
-                yield event
+            state = await self._open(resume)
+            for delta in self._first_deltas(state):
+                sink(delta)
+            if isinstance(state, Finished):
+                return state
             while not isinstance(state, Finished):
-                if state is not None:
-                    if notice := await self._announce_wait(state.round):
-                        yield notice
-                    for ended in await self._results_of(state):
-                        yield ended
-                    state = await self._after_calls(state.round)
-                elif self._request.stream:
-                    async with self._stream() as (record, stream):
-                        delta = stream.first
-                        while delta:
-                            if shown := self._reply.passed_on(delta):
-                                yield shown
-                            delta = await anext(stream.rest, None)
-                    state = await self._after_reply(record.completion, record.prompt)
-                else:
-                    record = await self._complete()
-                    state = await self._after_reply(record.completion, record.prompt)
-            for event in self._reply.held_back():
-                yield event
-            yield state if state is start else await self._close(state)
+                state = await (self._see_through(state, sink) if state else self._ask_model(sink))
+            for delta in self._reply.held_back():
+                sink(delta)
+            return await self._close(state)
         except GatewayError as error:
             raise self._with_what_happened(error) from None
         except asyncio.CancelledError:
@@ -203,30 +181,23 @@ class Turn:
 
     # A round at the model.
 
-    async def _complete(self) -> RoundRecord:
+    async def _ask_model(self, sink: Sink[Event]) -> StoredRound | Finished | None:
+        router = self._context.snapshot.router
         while True:
             asked = self._round_request()
             try:
                 async with self._services.quota.metered(self._context, prompt=asked.messages) as record:
-                    record.completion = await self._context.snapshot.router.complete(asked, record)
-                return record
+                    if asked.stream:
+                        reply = await router.stream(
+                            asked, record, self._reply.begin_stream(asked.messages, sink)
+                        )
+                    else:
+                        reply = await router.complete(asked, record)
+                    record.completion = reply
             except GatewayError as error:
                 self._make_room(error, record)
-
-    @asynccontextmanager
-    async def _stream(self) -> AsyncIterator[tuple[RoundRecord, Stream]]:
-        while True:
-            asked = self._round_request()
-            self._reply.begin_stream(asked.messages)
-            try:
-                async with (
-                    self._services.quota.metered(self._context, prompt=asked.messages) as record,
-                    self._context.snapshot.router.stream(asked, record) as stream,
-                ):
-                    yield record, stream
-                return
-            except GatewayError as error:
-                self._make_room(error, record)
+            else:
+                return await self._after_reply(reply, asked.messages)
 
     def _round_request(self) -> RoundRequest:
         fields, found = self._offer.fields(chain(*self._conversation.hidden.values(), self._steps))
@@ -326,17 +297,20 @@ class Turn:
             await self._services.executor.record_unrun(self._context, calls, INTERRUPTED)
             raise
 
-    async def _results_of(self, stored: StoredRound) -> list[CallEnded]:
+    async def _see_through(self, stored: StoredRound, sink: Sink[Event]) -> Finished | None:
         """Wait until the round is settled, or waits only for people and its rules' `wait` is over."""
+        if notice := await self._announce_wait(stored.round):
+            sink(notice)
         if not stored.round.settled:
             now = self._services.store.now
             until = now() + self._patience(stored.round)
             await wait(stored, self._context, self._services.stopping, lambda _: now() < until)
         step = self._steps[-1]
         step.take_results(stored.round)
-        return [
-            CallEnded(c, step.results[c.call_id]) for c in stored.round.calls if c.result and not c.client
-        ]
+        for call in stored.round.calls:
+            if call.result and not call.client:
+                sink(CallEnded(call, step.results[call.call_id]))
+        return await self._after_calls(stored.round)
 
     def _patience(self, round: Round) -> float:
         return 0.0 if round.settled or self._reply.streamed_calls else patience(round)

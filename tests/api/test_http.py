@@ -4,7 +4,6 @@ import threading
 
 import pytest
 
-from gateway.api import http
 from gateway.testing import call, raw
 from tests.support.wire import DONE, HELLO, delta, fragment
 
@@ -18,7 +17,7 @@ APIS = {
 @pytest.mark.parametrize("path", APIS)
 @pytest.mark.parametrize("slow", ["first word", "next word", "call of ours", "tool"])
 def test_a_stream_shows_that_it_is_alive(gateway, model, shop, monkeypatch, path, slow):
-    monkeypatch.setattr(http, "LONGEST_SILENCE", 0.02)
+    monkeypatch.setattr("gateway.api.stream.LONGEST_SILENCE", 0.02)
     shop.open = go_on = threading.Event()
     begun = fragment("get_order_status", '{"order_id": 1042}', index=0, id="a")
     before = {"next word": [delta(content="One")], "call of ours": [delta(tool_calls=[begun])]}.get(slow, [])

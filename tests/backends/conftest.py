@@ -9,6 +9,7 @@ from gateway.backends.router import Router
 from gateway.config.settings import Settings
 from gateway.core.chat import RoundRequest
 from gateway.core.records import RoundRecord
+from gateway.core.tasks import stop
 from gateway.core.trace import Trace
 from gateway.core.user import User
 from tests.support.wire import HELLO
@@ -29,13 +30,23 @@ class Rounds:
         return self.events(*self.begin(True, **fields))
 
     async def events(self, request, record):
-        """The deltas, and then the reply."""
-        async with self.router.stream(request, record) as stream:
-            if stream.first:
-                yield stream.first
-            async for delta in stream.rest:
+        """The deltas, and then the reply. The backend waits for each to be taken."""
+        deltas, taken = asyncio.Queue(), asyncio.Event()
+
+        def sink(delta):
+            deltas.put_nowait(delta)
+            taken.clear()
+            return taken
+
+        streaming = asyncio.create_task(self.router.stream(request, record, sink))
+        streaming.add_done_callback(lambda _: deltas.put_nowait(None))
+        try:
+            while delta := await deltas.get():
                 yield delta
-        yield record.completion
+                taken.set()
+            yield streaming.result()
+        finally:
+            await stop(streaming)
 
     async def reply(self, stream=False, **fields):
         if stream:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from gateway.api import http
 from gateway.api.routes import ROUTES
 from gateway.testing import call, say
 from tests.support.agents import PAGE, URL_IN_THE_DOCS, Terminal, cancel_when_asked, converse
@@ -79,7 +78,7 @@ def test_in_its_terminal_a_title_gets_none_of_our_tools(programs, model, shop):
 
 
 def test_it_waits_for_a_model_that_is_slower_than_its_idle_time_out(codex, model, monkeypatch):
-    monkeypatch.setattr(http, "LONGEST_SILENCE", 0.1)
+    monkeypatch.setattr("gateway.api.stream.LONGEST_SILENCE", 0.1)
     model.script(say("At last.", delay=4), "Asked again.")
     assert codex("--config=model_providers.gateway.stream_idle_timeout_ms=3000")("Hello") == "At last."
 

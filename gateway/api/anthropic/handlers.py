@@ -3,8 +3,9 @@
 from gateway.api.anthropic.reply import MessageStream, whole_message
 from gateway.api.anthropic.request import NO_THREADS, Body, read_request
 from gateway.api.endpoint import begin_turn, make_turn
-from gateway.api.http import EventStream, Http, check_length, named_event
+from gateway.api.http import Http, check_length
 from gateway.api.side_tasks import mark_side_task
+from gateway.api.stream import EventStream, named_event
 from gateway.core.errors import GatewayError
 from gateway.core.json import JsonObject
 from gateway.runtime.context import RequestContext
@@ -31,9 +32,9 @@ async def create_message(services: Services, context: RequestContext, http: Http
     mark_side_task(context, http.headers, request)
     turn = make_turn(services, context, http, request, idempotency)
     if not request.stream:
-        return whole_message(await turn.result(), context.record, thinking=body.asks_for_thinking)
+        return whole_message(await turn.run(), context.record, thinking=body.asks_for_thinking)
     stream = MessageStream(context.record, thinking=body.asks_for_thinking)
-    return EventStream(turn.events(), stream.render, _failure, _PING)
+    return EventStream(turn.run, stream.render, _failure, _PING)
 
 
 async def count_tokens(services: Services, context: RequestContext, http: Http) -> JsonObject:

@@ -1,6 +1,6 @@
 """A turn's events as one message, or as the stream that builds it."""
 
-from gateway.api.http import named_event
+from gateway.api.stream import named_event
 from gateway.backends.apis.messages import blocks_of
 from gateway.backends.objects import objects_in, stated
 from gateway.backends.usage import count

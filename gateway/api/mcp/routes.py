@@ -8,7 +8,8 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Scope
 
 from gateway.api.endpoint import Endpoint, OpenEndpoint
-from gateway.api.http import EventStream, Http
+from gateway.api.http import Http
+from gateway.api.stream import EventStream
 from gateway.config.auth import is_private
 from gateway.config.settings import Settings
 from gateway.core.errors import Forbidden, GatewayError, NotFound, Unauthorized

@@ -5,7 +5,7 @@ cannot elicit. Here the session's id says whether the client can, and its answer
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import anyio
@@ -37,13 +37,15 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 from starlette.datastructures import Headers
 
-from gateway.api.http import EventStream, Http
+from gateway.api.http import Http
 from gateway.api.mcp.calls import McpCalls
 from gateway.api.mcp.routes import error_body
 from gateway.api.mcp.server import Exchange, can_elicit, make_server, take_answer
+from gateway.api.stream import EventStream
 from gateway.core.errors import BadRequest
 from gateway.core.ids import random_hex
 from gateway.core.json import JsonObject, encode
+from gateway.core.sink import Sink
 from gateway.runtime.context import RequestContext
 from gateway.turn.services import Services
 
@@ -184,17 +186,18 @@ async def _respond(exchange: Exchange, serving: _Serving) -> EventStream | None:
 
 
 def _stream(exchange: Exchange, serving: _Serving, first: JsonObject | None) -> EventStream:
-    async def messages() -> AsyncGenerator[JsonObject, None]:
+    async def messages(sink: Sink[JsonObject]) -> JsonObject:
         try:
-            if first:
-                yield first
-            while message := await exchange.outbox.get():
-                yield message
-            yield serving.result()[1]
+            message = first or await exchange.outbox.get()
+            while message:
+                if backlog := sink(message):
+                    await backlog.wait()
+                message = await exchange.outbox.get()
+            return serving.result()[1]
         finally:
             serving.cancel()
 
-    return EventStream(messages(), _event, lambda error: _event(error_body(error, exchange.request_id)))
+    return EventStream(messages, _event, lambda error: _event(error_body(error, exchange.request_id)))
 
 
 def _event(message: JsonObject) -> bytes:

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from gateway.api.endpoint import begin_turn, make_turn
-from gateway.api.http import EventStream, Http, check_length, checked
+from gateway.api.http import Http, check_length, checked
+from gateway.api.stream import EventStream
 from gateway.core.chat import CallPiece, Choice, Delta, ToolCall, text_of
 from gateway.core.errors import GatewayError
 from gateway.core.json import JsonObject, encode
@@ -56,9 +57,9 @@ async def create_completion(
     )
     turn = make_turn(services, context, http, request, idempotency)
     if not request.stream:
-        return completion(await turn.result(), context.record)
+        return completion(await turn.run(), context.record)
     usage = bool(body.stream_options and body.stream_options.include_usage)
-    return EventStream(turn.events(), _Chunks(context.record, usage=usage).render, _failure)
+    return EventStream(turn.run, _Chunks(context.record, usage=usage).render, _failure)
 
 
 def completion(finished: Finished, record: RequestRecord) -> JsonObject:

@@ -12,7 +12,7 @@ READ = {"name": "get_order_status", "arguments": {"order_id": 1042}}
 
 @pytest.fixture(autouse=True)
 def _short_silences(monkeypatch):
-    monkeypatch.setattr("gateway.api.http.LONGEST_SILENCE", 0.01)
+    monkeypatch.setattr("gateway.api.stream.LONGEST_SILENCE", 0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,12 @@
 """Create, compact, retrieve and delete. A new response is stored, and sent whole or as numbered events."""
 
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Iterator
 from secrets import token_hex
 
 from msgspec import to_builtins
 
 from gateway.api.endpoint import begin_turn, make_turn
-from gateway.api.http import COMMENT, EventStream, Http, check_amount, check_length, named_event
+from gateway.api.http import Http, check_amount, check_length
 from gateway.api.openai.responses import items
 from gateway.api.openai.responses.archive import Archive, TurnIds
 from gateway.api.openai.responses.options import Options
@@ -15,12 +14,14 @@ from gateway.api.openai.responses.output import Builder, usage_of
 from gateway.api.openai.responses.tools import Tools
 from gateway.api.openai.responses.transcript import Transcript
 from gateway.api.side_tasks import CODEXS_HEADER, mark_side_task
+from gateway.api.stream import COMMENT, EventStream, named_event
 from gateway.calls.approval import APPROVAL_ID
 from gateway.core.chat import INSTRUCTIONS, text_of
 from gateway.core.errors import BackendError, BadRequest, GatewayError, StoreUnavailable
 from gateway.core.json import JsonObject
+from gateway.core.sink import Backlog, Sink, discard
 from gateway.runtime.context import RequestContext
-from gateway.turn.events import Finished
+from gateway.turn.events import Event
 from gateway.turn.idempotency import Idempotency
 from gateway.turn.request import TurnRequest
 from gateway.turn.services import Services
@@ -38,7 +39,7 @@ async def create_response(
     delivery = await prepare(services, context, http, idempotency, options, archive)
     if not options.body.stream:
         return await delivery.whole()
-    return EventStream(delivery.run(), Events.take, delivery.failure, keep_alive(http))
+    return EventStream(delivery.run, Events.take, delivery.failure, keep_alive(http))
 
 
 async def prepare(
@@ -75,7 +76,7 @@ async def compact_response(services: Services, context: RequestContext, http: Ht
         services, context, options, archive, [*conversation, items.ASK_FOR_A_SUMMARY]
     )
     request.fields, request.stream, request.answers = {"tool_choice": "none"}, False, ()
-    reply = (await Turn(services, context, request, idempotency).result()).reply
+    reply = (await Turn(services, context, request, idempotency).run()).reply
     summary = text_of(reply.choices[0].message.content)
     if reply.choices[0].finish_reason != "stop" or not summary.strip():
         raise BackendError(
@@ -197,23 +198,25 @@ class Delivery:
         self._archive = archive
 
     async def whole(self) -> JsonObject:
-        async for _ in self.run():
-            pass
+        await self.run(discard)
         return self._response
 
-    async def run(self) -> AsyncGenerator[Events, None]:
-        """Yields whenever there may be events to take."""
+    async def run(self, sink: Sink[Events]) -> Events:
+        """Tells the sink whenever there may be events to take."""
+
+        def add(event: Event) -> Backlog:
+            self._builder.add(event)
+            return sink(self._events)
+
         self._announce("created")
         self._announce("in_progress")
-        async with aclosing(self._turn.events()) as events:
-            async for event in events:
-                self._builder.add(event)
-                if isinstance(event, Finished):
-                    # Saved first, so that a client can go on as soon as it hears.
-                    turn = TurnIds(event.note, event.steps, self._context.caller.end_user, event.turn)
-                    self._response["store"] = await self._archive.save(self._response, turn)
-                    self._announce(self._response["status"])
-                yield self._events
+        finished = await self._turn.run(add)
+        self._builder.add(finished)
+        # Saved first, so that a client can go on as soon as it hears.
+        turn = TurnIds(finished.note, finished.steps, self._context.caller.end_user, finished.turn)
+        self._response["store"] = await self._archive.save(self._response, turn)
+        self._announce(self._response["status"])
+        return self._events
 
     def failure(self, error: GatewayError) -> bytes:
         self._builder.fail(error)

@@ -7,8 +7,8 @@ headers. So each is authenticated, limited and recorded as any request is.
 import asyncio
 import re
 import time
-from collections.abc import AsyncGenerator
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -19,16 +19,18 @@ from starlette.types import Message, Scope
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from gateway.api.endpoint import Endpoint, begin_turn
-from gateway.api.http import ClientLeft, EventStream, Http, checked, named_event
+from gateway.api.http import ClientLeft, Http, checked
 from gateway.api.openai.responses.archive import Archive, TurnIds
 from gateway.api.openai.responses.handlers import Events, keep_alive, prepare, read_conversation
 from gateway.api.openai.responses.options import Options
 from gateway.api.openai.responses.output import Builder
 from gateway.api.openai.responses.tools import Tools
 from gateway.api.openai.responses.unstored import ConnectionArchive, Latest
+from gateway.api.stream import EventStream, named_event
 from gateway.backends.objects import stated, without
 from gateway.core.errors import BadRequest, Forbidden, GatewayError
 from gateway.core.json import JsonObject, encode
+from gateway.core.sink import Sink
 from gateway.core.tasks import stop
 from gateway.core.units import MINUTE
 from gateway.runtime.context import RequestContext
@@ -182,12 +184,12 @@ class _Exchange:
         idempotency = await begin_turn(services, context, http)
         options = Options(without(fields, "type", "generate", "stream_id") | {"stream": True})
         if envelope.generate:
-            events = (await prepare(services, context, http, idempotency, options, archive)).run()
+            produce = (await prepare(services, context, http, idempotency, options, archive)).run
         else:
-            events = _warm_up(context, options, archive)
+            produce = partial(_warm_up, context, options, archive)
         # No `response.failed` follows the error: a client would take it for the end of its next response.
         return EventStream(
-            events, Events.take, lambda error: named_event(_error_event(error)), keep_alive(http)
+            produce, Events.take, lambda error: named_event(_error_event(error)), keep_alive(http)
         )
 
     async def _receive(self) -> Message:
@@ -206,9 +208,7 @@ class _Exchange:
         self._whole = not message.get("more_body")
 
 
-async def _warm_up(
-    context: RequestContext, options: Options, archive: Archive
-) -> AsyncGenerator[Events, None]:
+async def _warm_up(context: RequestContext, options: Options, archive: Archive, sink: Sink[Events]) -> Events:
     """A response with no output, which only holds its input for the one that follows it."""
     context.choose_model(options.body.model)
     tools = Tools(options.body.tools, await read_conversation(context, options, archive))
@@ -219,7 +219,7 @@ async def _warm_up(
     turn = TurnIds(archive.previous.note, end_user=options.end_user or archive.previous.end_user)
     response["store"] = await archive.save(response, turn)
     events.add("response.completed", {"response": response})
-    yield events
+    return events
 
 
 def _envelope(fields: JsonObject) -> _Envelope:

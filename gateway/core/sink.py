@@ -1,0 +1,17 @@
+"""Where a stream goes. Each stage hands on to the next in one plain call, so a chunk wakes no task."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+Backlog = asyncio.Event | None
+"""If the client has fallen behind, an event that is set when it has caught up."""
+
+Sink = Callable[[T], Backlog]
+"""Always takes what it is given. A source that has no end in sight waits for the backlog."""
+
+
+def discard(_: object) -> None:
+    """The sink of a reply that is not streamed."""
