@@ -63,8 +63,12 @@ class StreamWriter:
         self._watch()
 
     def put(self, event: object) -> Backlog:
-        if piece := self._render(event):
-            self._write(piece)
+        if not (piece := self._render(event)):
+            return None
+        if self._write_now and self.begun and not self._unsent and self._write_now(piece):
+            self._moved = time.monotonic()
+            return None
+        self._queue(piece)
         return self._caught_up if len(self._unsent) > _MOST_UNSENT else None
 
     async def finish(self, last: bytes) -> None:
@@ -76,12 +80,6 @@ class StreamWriter:
         self._timer.cancel()
         self._sending.cancel()
         del self._sending  # Its traceback leads back here.
-
-    def _write(self, piece: bytes) -> None:
-        if self.begun and not self._unsent and self._write_now and self._write_now(piece):
-            self._moved = time.monotonic()
-        else:
-            self._queue(piece)
 
     def _queue(self, piece: bytes) -> None:
         if not self._unsent:
@@ -111,7 +109,7 @@ class StreamWriter:
             self._client.leave()
             return
         if left <= 0:
-            self._write(self._keep_alive)
+            self._queue(self._keep_alive)
         delay = min(left, self._stall, LONGEST_SILENCE)
         self._timer = asyncio.get_running_loop().call_later(delay, self._watch)
 

@@ -93,39 +93,42 @@ _SAID = ("thinking", "redacted_thinking", "tool_use")
 """The entries of `content_blocks` that only mark the place of what another field has."""
 
 
-def parts(event: Event, *, streamed: bool) -> Iterator[Part]:
+def parts(event: Event, *, streamed: bool) -> list[Part]:
     """What an event says, of the first choice. In a turn that is not streamed, the words come at its end."""
+    said: list[Part] = []
     if isinstance(event, Delta):
         for chunk in event.chunks:
             if not (choice := chunk["choices"][0])["index"]:
-                yield from _words(choice["delta"], choice.get("logprobs"))
-        yield from event.calls
+                said += _words(choice["delta"], choice.get("logprobs"))
+        said += event.calls
     elif isinstance(event, CallEnded):
-        yield event
-    elif isinstance(event, Finished):
+        said.append(event)
+    else:
         first = event.reply.choices[0]
         if not streamed:
-            yield from _words(first.message.wire(), first.extra.get("logprobs"))
+            said += _words(first.message.wire(), first.extra.get("logprobs"))
         if event.asked:
-            yield event.asked
-        for call in first.message.calls[event.streamed_calls :]:
-            yield ClientCall(call)
-        yield End(first, event.reply.usage)
+            said.append(event.asked)
+        said += map(ClientCall, first.message.calls[event.streamed_calls :])
+        said.append(End(first, event.reply.usage))
+    return said
 
 
-def _words(fields: JsonObject, logprobs: Any) -> Iterator[Part]:
+def _words(fields: JsonObject, logprobs: Any) -> list[Part]:
+    said: list[Part] = []
     if blocks := fields.get("thinking_blocks"):
-        yield from _thinking(objects_in(blocks))
-    elif thought := text_of(fields.get("reasoning_content") or fields.get("reasoning")):
-        yield Reasoning(thought)
+        said += _thinking(objects_in(blocks))
+    elif (given := fields.get("reasoning_content") or fields.get("reasoning")) and (text := text_of(given)):
+        said.append(Reasoning(text))
     if text := text_of(fields.get("content")):
-        yield Text(text, logprobs)
-    if refusal := text_of(fields.get("refusal")):
-        yield Refusal(refusal)
+        said.append(Text(text, logprobs))
+    if (given := fields.get("refusal")) and (text := text_of(given)):
+        said.append(Refusal(text))
     if blocks := fields.get("content_blocks"):
-        yield from (
+        said += [
             Block(without(each, "index")) for each in objects_in(blocks) if each.get("type") not in _SAID
-        )
+        ]
+    return said
 
 
 def _thinking(blocks: list[JsonObject]) -> Iterator[Part]:

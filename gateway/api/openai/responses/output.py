@@ -250,22 +250,22 @@ class Builder:
     def add(self, event: Event) -> None:
         for part in parts(event, streamed=self._options.body.stream):
             match part:
-                case Text(text, logprobs):
-                    text = text.removeprefix(PARAGRAPH) if self._parted else text
-                    self._output.say(TEXT, text, _logprobs(logprobs) if logprobs else None)
+                case Text():
+                    text = part.text.removeprefix(PARAGRAPH) if self._parted else part.text
+                    self._output.say(TEXT, text, _logprobs(part.logprobs) if part.logprobs else None)
                     self._parted = False
-                case Reasoning(text):
-                    self._output.think(text)
-                case Refusal(text):
-                    self._output.say(REFUSAL, text)
+                case Reasoning():
+                    self._output.think(part.text)
+                case Refusal():
+                    self._output.say(REFUSAL, part.text)
                 case CallEnded():
                     self._add_call(part)
                 case Asked():
                     self._ask(part)
                 case CallPiece():
                     self._output.write_call(part)
-                case ClientCall(call):
-                    self._output.write_call(call)
+                case ClientCall():
+                    self._output.write_call(part.call)
                 case End():
                     self._finish(part)
 
