@@ -6,6 +6,7 @@ import re
 import resource
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from gateway.testing import call, hang, raw, say
 from tests.support.processes import GatewayProcess
 from tests.support.running import key, write_files
 from tests.support.waiting import until
+from tests.support.wire import DONE, delta
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 
@@ -104,6 +106,22 @@ def test_the_connection_of_a_client_that_stops_reading_is_freed(process, model, 
         accepted = until(lambda: {name for name in sockets() - before if "socket:" in name})
         connection.sendall(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
         until(lambda: accepted.isdisjoint(sockets()))
+
+
+@pytest.mark.parametrize(
+    ("path", "field"), [("chat/completions", "messages"), ("messages", "messages"), ("responses", "input")]
+)
+def test_a_client_that_falls_behind_and_catches_up_gets_every_word_in_order(process, model, path, field):
+    words = [f"<{n}>" + "x" * (100_000 if 5 <= n < 105 else 0) for n in range(110)]
+    pieces = [piece for word in words for piece in (delta(content=word), 0.001)]
+    body = {"model": "assistant", "stream": True, field: [HI]}
+    with httpx.Client(headers={"authorization": f"Bearer {key('ada')}"}, timeout=90, verify=False) as client:
+        for pause in 0.7, 0:  # The second stream is on the same connection.
+            model.script(raw([*pieces, delta("stop"), DONE]))
+            with client.stream("POST", f"{process.url}/v1/{path}", json=body) as reply:
+                time.sleep(pause)
+                events = [line for line in reply.iter_lines() if line.startswith("data:") and "delta" in line]
+            assert re.findall(r"<\d+>x*", "".join(events)) == words
 
 
 def test_huge_requests_are_served_or_refused_under_a_cap_on_memory_and_time(process, model):

@@ -428,3 +428,42 @@ async def test_a_proxy_that_refuses_or_is_no_http_proxy_is_named(secure, route, 
     with pytest.raises(SettingError, match="HTTPS_PROXY"):
         await route({"url": f"https://{address}/v1"})
     assert not heads
+
+
+async def test_a_fault_in_the_sink_reaches_the_request_and_ends_the_backends_work(route, listen):
+    heard, stopped, deltas = asyncio.Event(), asyncio.Event(), []
+
+    async def backend(reader, writer):
+        await request(reader)
+        writer.write(STREAM_HEAD + framed(delta(content="One")))
+        await heard.wait()
+        writer.write(framed(delta(content="Two")))
+        await reader.read()
+        stopped.set()
+
+    def sink(each):
+        deltas.append(each)
+        heard.set()
+        if len(deltas) == 2:
+            raise LookupError("a bug")
+
+    rounds = await route({"url": await listen(backend)})
+    with pytest.raises(LookupError, match="a bug"):
+        await rounds.router.stream(*rounds.begin(True), sink)
+    await stopped.wait()
+    assert rounds.record.output_tokens > 0
+
+
+async def test_chunks_that_keep_coming_put_off_the_silence_until_they_stop(route, listen):
+    async def backend(reader, writer):
+        await request(reader)
+        writer.write(STREAM_HEAD)
+        for _ in range(75):
+            writer.write(framed(delta(content="x")))
+            await asyncio.sleep(0.02)
+        await reader.read()
+
+    rounds, words = await route({"url": await listen(backend), "timeout": "1s"}), []
+    with pytest.raises(GatewayError) as caught:
+        await rounds.router.stream(*rounds.begin(True), lambda each: words.extend(each.chunks))
+    assert (len(words), caught.value.status) == (75, 504)
