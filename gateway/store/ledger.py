@@ -27,6 +27,7 @@ class LedgerWriter:
         self._store = store
         self._waiting: deque[NewRecord] = deque()
         self._size = 0
+        self._added = asyncio.Event()
         self._flushing = asyncio.Lock()
 
     @property
@@ -42,6 +43,7 @@ class LedgerWriter:
         new = new_record(record)  # A store can take this, so it cannot hold up those behind it.
         self._waiting.append(new)
         self._size += len(new.body)
+        self._added.set()
 
     def note(self, kind: str, user: str = "", /, **details: object) -> None:
         """Add an event that is no call's, such as `note("key_made", "ada", key="k1")`. Pass no secret."""
@@ -56,9 +58,11 @@ class LedgerWriter:
                 await self._store.append(batch)
                 left -= len(batch)
                 self._size -= sum(len(self._waiting.popleft().body) for _ in batch)
+            if not self._waiting:
+                self._added.clear()
 
     async def run(self) -> None:
-        await repeat(self.flush, _EVERY)
+        await repeat(self.flush, _EVERY, self._added)
 
 
 async def entries(store: Ledger, search: Search) -> AsyncIterator[CallRecord]:

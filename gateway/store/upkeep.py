@@ -11,9 +11,16 @@ from gateway.core.units import DAY
 log = logging.getLogger("gateway.store")
 
 
-async def repeat(work: Callable[[], Awaitable[object]], seconds: float) -> NoReturn:
-    """Do the work after each pause, whatever became of the last try, until cancelled."""
+async def repeat(
+    work: Callable[[], Awaitable[object]], seconds: float, needed: asyncio.Event | None = None
+) -> NoReturn:
+    """Do the work after each pause, whatever became of the last try, until cancelled.
+
+    With `needed`, a pause begins only once that is set, so that an idle worker sleeps.
+    """
     while True:
+        if needed:
+            await needed.wait()
         await asyncio.sleep(seconds)
         try:
             await work()

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -127,8 +128,8 @@ class _MaskingFormatter(logging.Formatter):
 
 class JsonFormatter(_MaskingFormatter):
     def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        head = {"time": time, "level": record.levelname.lower(), "logger": record.name}
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        head = {"time": when, "level": record.levelname.lower(), "logger": record.name}
         return json.dumps(head | self.fields(record))
 
 
@@ -159,7 +160,7 @@ class LogWriter(logging.Handler):
         self._waiting: deque[logging.LogRecord | threading.Event] = deque()
         self._dropped = 0
         self._reported = 0
-        self._job = Periodic("log", _EVERY, self._write)
+        self._job = Periodic("log", None, self._write)
         self._job.start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -167,6 +168,7 @@ class LogWriter(logging.Handler):
             self._waiting.append(record)
         else:
             self._dropped += 1
+        self._job.wake()
 
     def flush(self) -> None:
         """Waits for all that was logged so far, but not for a reader that has stopped."""
@@ -194,6 +196,8 @@ class LogWriter(logging.Handler):
         for item in batch:
             if isinstance(item, threading.Event):
                 item.set()
+        if not self._job.finishing:
+            time.sleep(_EVERY)  # In which the next batch gathers.
 
     def _line(self, record: logging.LogRecord) -> str:
         try:

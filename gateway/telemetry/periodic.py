@@ -3,6 +3,8 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +26,13 @@ class Periodic(threading.Thread):
         self._interval = interval
         self._work = work
         self._close = close
-        self._woken = threading.Event()
+        self._woken: SimpleQueue[None] = SimpleQueue()
+        """Unlike an event, it takes no lock that a finalizer which logs could find held."""
         self.finishing = False
 
     def wake(self) -> None:
-        if not self._woken.is_set():
-            self._woken.set()
+        if self._woken.empty():
+            self._woken.put(None)
 
     def finish(self) -> None:
         """Asks for one last run."""
@@ -39,8 +42,8 @@ class Periodic(threading.Thread):
     def run(self) -> None:
         last = False
         while not last:
-            self._woken.wait(self._interval)
-            self._woken.clear()
+            with suppress(Empty):
+                self._woken.get(timeout=self._interval)
             last = self.finishing
             try:
                 self._work()

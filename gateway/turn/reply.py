@@ -6,7 +6,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.core.chat import AssistantMessage, CallPiece, Choice, Delta, Message, Reply, ToolCall, text_of
+from gateway.core.chat import (
+    AssistantMessage,
+    CallPiece,
+    Choice,
+    Delta,
+    Message,
+    Reply,
+    RoundRequest,
+    ToolCall,
+    text_of,
+)
 from gateway.core.json import JsonObject, parse_json
 from gateway.core.sink import Backlog, Sink
 from gateway.turn.events import PARAGRAPH
@@ -70,11 +80,12 @@ class ReplyBuilder:
         """Once a call of the client's is out, its round is the last."""
         return self._calls.count
 
-    def begin_stream(self, prompt: list[Message], sink: Sink[Delta]) -> Sink[Delta]:
+    def begin_stream(self, request: RoundRequest, sink: Sink[Delta]) -> Sink[Delta]:
         """Where a round's deltas go, so that as much of them reaches `sink` as the client gets at once."""
         self._held = []
-        self._calls = _StreamedCalls(prompt)
-        return partial(self._pass_on, sink)
+        self._calls = _StreamedCalls(request.messages)
+        untouched = not (self._gap or self._holds_text or request.streamed_tools)
+        return sink if untouched else partial(self._pass_on, sink)
 
     def _pass_on(self, sink: Sink[Delta], delta: Delta) -> Backlog:
         """Words wait while it is open whether they are the reply, and where they would cut into a call."""

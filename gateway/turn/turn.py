@@ -188,9 +188,7 @@ class Turn:
             try:
                 async with self._services.quota.metered(self._context, prompt=asked.messages) as record:
                     if asked.stream:
-                        reply = await router.stream(
-                            asked, record, self._reply.begin_stream(asked.messages, sink)
-                        )
+                        reply = await router.stream(asked, record, self._reply.begin_stream(asked, sink))
                     else:
                         reply = await router.complete(asked, record)
                     record.completion = reply
