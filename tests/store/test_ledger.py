@@ -10,15 +10,19 @@ from gateway.store.ledger import MOST_WAITING, LedgerWriter, entries
 from tests.support.stores import entry, hanging, short_deadline, until_back
 
 
-async def test_entries_reach_the_store_without_being_asked_for(store):
-    ledger, record = LedgerWriter(store), entry()
-    running = asyncio.create_task(ledger.run())
-    ledger.add(record)
-    async with asyncio.timeout(30):
-        while not (found := await store.search(Search())):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-    await stop(running)
-    assert found == [record]
+async def test_entries_reach_the_store_without_being_asked_for_and_an_idle_writer_sleeps(store):
+    ledger, records = LedgerWriter(store), [entry(), entry()]
+    with patch.object(ledger, "flush", wraps=ledger.flush) as flush:
+        running = asyncio.create_task(ledger.run())
+        for count, record in enumerate(records, 1):
+            await asyncio.sleep(0.25)
+            ledger.add(record)
+            async with asyncio.timeout(30):
+                while len(found := await store.search(Search())) < count:  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
+        await stop(running)
+    assert {each.id for each in found} == {each.id for each in records}
+    assert flush.call_count == 2
 
 
 async def test_entries_of_one_instant_are_each_read_once_across_pages(store):
