@@ -10,7 +10,7 @@ Backlog = asyncio.Event | None
 """If the client has fallen behind, an event that is set when it has caught up."""
 
 Sink = Callable[[T], Backlog]
-"""Always takes what it is given. A source that has no end in sight waits for the backlog."""
+"""It never refuses. A source that may have much more to give, such as a backend, waits for the backlog."""
 
 
 def discard(_: object) -> None:
