@@ -13,6 +13,7 @@ from gateway.config.settings import LimitSettings
 from gateway.core.errors import BadRequest, GatewayError, TooLarge
 from gateway.core.json import JsonObject, TooDeep, count_objects, encode, parse_json
 from gateway.core.records import RequestRecord
+from gateway.core.tasks import being_cancelled
 from gateway.core.units import KIB
 from gateway.turn.request import Retry
 
@@ -121,6 +122,8 @@ class Http:
             except Exception as cause:
                 if not writer.begun:
                     raise
+                if being_cancelled() and (self.left or writer.behind):  # A gateway that stops cannot wait.
+                    raise ClientLeft from None
                 error = as_error(cause)
                 self.record.error_type = error.code
                 last = stream.failure(error)
@@ -133,7 +136,7 @@ class Http:
             if not self.record.status:
                 await self._start(200, _STREAM_HEADERS)
             await self._send({"type": "http.response.body", "body": piece, "more_body": more})
-        except (OSError, ClientLeft):
+        except Exception:  # noqa: BLE001 - Servers differ in what they raise for a closed connection.
             self.leave()
 
     def leave(self) -> None:

@@ -62,6 +62,10 @@ class StreamWriter:
         self._sending = asyncio.create_task(self._send_all())
         self._watch()
 
+    @property
+    def behind(self) -> bool:
+        return bool(self._unsent)
+
     def put(self, event: object) -> Backlog:
         if not (piece := self._render(event)):
             return None

@@ -1,4 +1,4 @@
-"""The HTTP protocol of `gateway serve`: uvicorn's, with three changes."""
+"""The HTTP protocol of `gateway serve`: uvicorn's, with a few changes."""
 
 from asyncio import Transport
 from functools import partial
@@ -23,6 +23,12 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._extensions: dict[str, Any] = {WRITE_NOW: partial(_write_now, transport, self.flow)}
+        self._running: RequestResponseCycle | None = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        """Uvicorn tells only the last request, and with pipelining another one is running."""
+        self.cycle, self._running = self._running or self.cycle, None
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -43,6 +49,10 @@ class HttpProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what must be parsed again."""
