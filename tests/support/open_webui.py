@@ -127,8 +127,13 @@ class ChatPage:
         return self._reply_to(self._page.locator("#confirm-edit-message-button").click)
 
     def fork(self):
+        def accepted():  # Open WebUI refuses while its own tasks for the last reply are running.
+            with self._page.expect_response("**/fork") as forking:
+                self._reply.get_by_label("Fork chat").click()
+            return forking.value.status != 409
+
         original = self._page.url
-        self._reply.get_by_label("Fork chat").click()
+        until(accepted)
         expect(self._page).not_to_have_url(original)
         self._page.reload()
         return self.finished()
