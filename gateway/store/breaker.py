@@ -22,6 +22,7 @@ class Breaker:
         self._probe = probe
         self._errors: tuple[type[Exception], ...] = (TimeoutError, *errors)
         self._cause = ""
+        self._outages = 0
         self._watch: asyncio.Task[None] | None = None
 
     def check(self) -> None:
@@ -31,17 +32,17 @@ class Breaker:
     async def guard(self, operation: Callable[[], Awaitable[T]], *, slow: bool = False) -> T:
         """Run it under the deadline. One that may be `slow` gets longer, and its failure is no outage."""
         self.check()
-        seconds = SEARCH_DEADLINE if slow else DEADLINE
+        seconds, outages = SEARCH_DEADLINE if slow else DEADLINE, self._outages
         try:
             return await _in_time(operation, seconds)
         except self._errors as error:
-            if not slow:
+            if not slow and outages == self._outages:  # Or it met an outage that may be over by now.
                 self.trip(error)
             raise StoreUnavailable(_describe(error, seconds)) from error
 
     def trip(self, error: Exception) -> None:
         if not self._cause:
-            self._cause = _describe(error)
+            self._cause, self._outages = _describe(error), self._outages + 1
             log.error("The store is unavailable: %s.", self._cause)
             self._watch = asyncio.create_task(self._wait_for_return())
 
